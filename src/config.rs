@@ -1,0 +1,66 @@
+//! The rules file: reading it, its schema, and errors that point into it.
+
+mod diagnostic;
+mod expand;
+pub mod schema;
+mod sources;
+mod upstream;
+
+use std::path::Path;
+
+use serde::Deserialize;
+use toml::de::{DeTable, Deserializer};
+
+pub use diagnostic::{ConfigError, Problems};
+pub use sources::Sources;
+pub use upstream::{Endpoint, Upstream};
+
+/// A parsed rules file. It keeps its text, so that later checks can name a line too.
+#[derive(Debug)]
+pub struct Config {
+    pub rules: schema::Rules,
+    name: String,
+    text: String,
+}
+
+impl Config {
+    /// `sources` learns of every file that was read, also when loading fails.
+    pub fn load(path: &Path, sources: &mut Sources) -> Result<Self, ConfigError> {
+        let name = path.display().to_string();
+        let text = sources.read(path).map_err(|error| ConfigError::whole(&name, error))?;
+        Self::parse(name, text, path.parent().unwrap_or(path), sources)
+    }
+
+    /// Files that the rules name are looked for in `folder`.
+    pub fn parse(
+        name: String,
+        text: String,
+        folder: &Path,
+        sources: &mut Sources,
+    ) -> Result<Self, ConfigError> {
+        let mut problems = Problems::default();
+        let rules = DeTable::parse(&text).and_then(|mut document| {
+            expand::expand_table(document.get_mut(), folder, sources, &mut problems);
+            problems.is_empty().then(|| schema::Rules::deserialize(Deserializer::from(document))).transpose()
+        });
+        match rules {
+            Ok(Some(rules)) => return Ok(Self { rules, name, text }),
+            Ok(None) => {}
+            Err(error) => problems.add_toml(&error),
+        }
+        Err(problems.locate(&name, &text))
+    }
+
+    /// The rules behind `--upstream URL`: one broker, and every login passed on to it.
+    pub fn observing(url: &str) -> Result<Self, ConfigError> {
+        let name = "--upstream";
+        upstream::check_url(url).map_err(|error| ConfigError::whole(name, error))?;
+        let url = toml::Value::from(url.replace("${", "$${"));
+        let text = format!("upstreams.default.urls = [{url}]\ntenants.'*'.unrestricted = true\n");
+        Self::parse(name.to_owned(), text, Path::new(""), &mut Sources::default())
+    }
+
+    pub fn locate(&self, problems: Problems) -> ConfigError {
+        problems.locate(&self.name, &self.text)
+    }
+}

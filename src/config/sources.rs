@@ -1,0 +1,41 @@
+//! The files that a set of rules came from, so that a change to any of them can be seen.
+
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+/// Each file's path and a digest of what reading it gave. Equal values mean unchanged files.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Sources(Vec<(PathBuf, u64)>);
+
+impl Sources {
+    /// The file's text, without a byte order mark.
+    pub fn read(&mut self, path: &Path) -> io::Result<String> {
+        let text = read_text(path);
+        let mut digest = DefaultHasher::new();
+        text.as_ref().map_err(io::Error::kind).hash(&mut digest);
+        self.0.push((path.to_owned(), digest.finish()));
+        text
+    }
+
+    /// The same files as they are now. They are opened by path, so a swapped link counts as a change.
+    pub fn reread(&self) -> Self {
+        let mut now = Self::default();
+        self.0.iter().for_each(|(path, _)| drop(now.read(path)));
+        now
+    }
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut text = io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES + 1))?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, "the file is larger than 256 MiB"));
+    }
+    if text.starts_with('\u{FEFF}') {
+        text.remove(0);
+    }
+    Ok(text)
+}

@@ -1,0 +1,150 @@
+//! An upstream's URLs and credentials, checked and taken apart.
+
+use std::fmt;
+
+use percent_encoding::percent_decode_str;
+use url::{Host, Url};
+
+use super::Problems;
+use super::schema::{self, Text};
+use crate::wire::MAX_SHORT_STRING;
+use crate::wire::handshake::Login;
+
+/// Short enough to notice a silent broker within the default `publish_timeout`.
+const DEFAULT_HEARTBEAT_SECONDS: u16 = 5;
+
+/// A named broker or cluster. Two equal values can share connections, also across a reload.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Upstream {
+    pub name: String,
+    /// Tried in order.
+    pub endpoints: Vec<Endpoint>,
+    pub vhost: String,
+    /// keyway's own. It is lent only to tenants that have a secret.
+    pub login: Option<Login>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Endpoint {
+    Tcp {
+        host: String,
+        port: u16,
+        heartbeat_seconds: u16,
+    },
+    /// The embedded dry run.
+    Stdout,
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp { host, port, .. } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port, .. } => write!(f, "{host}:{port}"),
+            Self::Stdout => f.write_str("stdout:"),
+        }
+    }
+}
+
+impl Upstream {
+    /// The value is only meaningful if no problem was added.
+    pub fn compile(name: &Text, section: &schema::Upstream, problems: &mut Problems) -> Self {
+        let mut upstream =
+            Self { name: name.get_ref().clone(), endpoints: Vec::new(), vhost: "/".into(), login: None };
+        if section.urls.get_ref().is_empty() {
+            problems.add(&section.urls, "an upstream needs at least one URL");
+        }
+        let (mut user, mut password) = (None, None);
+        for text in section.urls.get_ref() {
+            let Some(url) = problems.check(text, BrokerUrl::parse(text.get_ref())) else { continue };
+            if !upstream.endpoints.is_empty() && url.vhost != upstream.vhost {
+                problems.add(text, "every URL of an upstream must name the same vhost");
+            }
+            if !(agree(&mut user, url.user) && agree(&mut password, url.password)) {
+                problems.add(text, "the URLs of an upstream cannot have different credentials");
+            }
+            upstream.vhost = url.vhost;
+            upstream.endpoints.push(url.endpoint);
+        }
+        for (known, field) in [(&mut user, &section.user), (&mut password, &section.password)] {
+            if let Some(field) = field
+                && !agree(known, Some(field.get_ref().clone()))
+            {
+                problems.add(field, "the URL says otherwise; give credentials in one place");
+            }
+        }
+        match (user, password) {
+            (Some(user), Some(password)) => {
+                upstream.login = problems.check(name, Login::new(user.as_bytes(), password.as_bytes()));
+            }
+            (None, None) if upstream.endpoints == [Endpoint::Stdout] => {
+                upstream.login = Login::new(b"keyway", b"").ok()
+            }
+            (None, None) => {}
+            _ => problems.add(name, "an upstream needs both `user` and `password`, or neither"),
+        }
+        upstream
+    }
+}
+
+fn agree(known: &mut Option<String>, given: Option<String>) -> bool {
+    given.is_none_or(|given| *known.get_or_insert_with(|| given.clone()) == given)
+}
+
+pub(super) fn check_url(text: &str) -> Result<(), String> {
+    match BrokerUrl::parse(text)? {
+        url if url.user.is_some() == url.password.is_some() => Ok(()),
+        _ => Err("the URL needs both a user and a password, or neither".into()),
+    }
+}
+
+struct BrokerUrl {
+    endpoint: Endpoint,
+    vhost: String,
+    user: Option<String>,
+    password: Option<String>,
+}
+
+impl BrokerUrl {
+    /// Errors quote no part of the URL: with an unescaped `/` or `?`, a password can land in any.
+    fn parse(text: &str) -> Result<Self, String> {
+        const FORM: &str =
+            "write `amqp://host:5672/%2F` or `stdout:`, and percent-encode any user and password";
+        if text == "stdout:" {
+            return Ok(Self { endpoint: Endpoint::Stdout, vhost: "/".into(), user: None, password: None });
+        }
+        let url = Url::parse(text).map_err(|error| format!("bad URL ({error}); {FORM}"))?;
+        let host = match (url.scheme(), url.host()) {
+            ("amqp", Some(Host::Ipv6(address))) => address.to_string(),
+            ("amqp", Some(host)) => host.to_string(),
+            ("amqp", None) => return Err(format!("the URL has no host; {FORM}")),
+            _ => return Err(format!("the URL's scheme is not supported; {FORM}")),
+        };
+        if url.fragment().is_some() || url.path().contains('@') {
+            return Err(format!("bad URL; {FORM}"));
+        }
+        let mut heartbeat_seconds = DEFAULT_HEARTBEAT_SECONDS;
+        for (name, value) in url.query_pairs() {
+            heartbeat_seconds = (value.parse().ok().filter(|_| name == "heartbeat"))
+                .ok_or("the only parameter that a URL can have is `heartbeat`, in whole seconds")?;
+        }
+        let decode = |part: &str| {
+            percent_decode_str(part)
+                .decode_utf8()
+                .map(String::from)
+                .map_err(|_| "the URL is not UTF-8 once decoded")
+        };
+        let vhost = match url.path() {
+            "" | "/" => "/".to_owned(),
+            path => decode(&path[1..])?,
+        };
+        if vhost.len() > MAX_SHORT_STRING || vhost.contains('\0') {
+            return Err("the URL's vhost is longer than 255 bytes or holds a NUL".into());
+        }
+        Ok(Self {
+            endpoint: Endpoint::Tcp { host, port: url.port().unwrap_or(5672), heartbeat_seconds },
+            vhost,
+            user: Some(decode(url.username())?).filter(|user| !user.is_empty()),
+            password: url.password().map(decode).transpose()?,
+        })
+    }
+}

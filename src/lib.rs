@@ -1,0 +1,9 @@
+//! A routing sidecar for RabbitMQ. `ARCHITECTURE.md` explains how the modules fit together.
+
+pub mod config;
+pub mod key;
+pub mod matcher;
+pub mod policy;
+#[cfg(test)]
+mod testing;
+pub mod wire;

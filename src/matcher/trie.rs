@@ -1,0 +1,218 @@
+//! Topic patterns as a trie over interned words.
+//!
+//! The walk keeps every node that could still match and never backtracks, so a match costs at most
+//! words times nodes. The trie is not determinized: inner `#` would multiply its states.
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use crate::key::{self, Part};
+
+type NodeId = u32;
+type WordId = u32;
+
+/// Nothing points at the root, so its id also means "no such child".
+const ROOT: NodeId = 0;
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Node {
+    one: NodeId,
+    many: NodeId,
+    /// Which words may have an edge here, by their id modulo 32. It spares most failing lookups.
+    word_filter: u32,
+    /// Where this node's values start in `Trie::values`. They end where the next node's start.
+    first_value: u32,
+}
+
+#[derive(Debug)]
+pub struct Trie {
+    words: HashMap<SmallVec<[u8; 16]>, WordId>,
+    edges: HashMap<(NodeId, WordId), NodeId>,
+    /// Ends with a sentinel that only closes the last node's values.
+    nodes: Vec<Node>,
+    values: Vec<u32>,
+}
+
+/// The walk's working memory. One can serve any number of tries in turn.
+#[derive(Debug, Default)]
+pub struct Scratch {
+    current: Vec<NodeId>,
+    next: Vec<NodeId>,
+    /// The `#` nodes reached so far. Each absorbs any word, so it stays for the rest of the key.
+    absorbing: Vec<NodeId>,
+    /// One bit for each node, set for those in `absorbing`.
+    is_absorbing: Vec<u64>,
+}
+
+impl Trie {
+    pub fn new<P: AsRef<[u8]>>(patterns: impl IntoIterator<Item = (P, u32)>) -> Self {
+        let (words, edges) = Default::default();
+        let mut trie = Self { words, edges, nodes: vec![Node::default()], values: Vec::new() };
+        let mut ends: Vec<_> =
+            patterns.into_iter().map(|(p, value)| (trie.insert(p.as_ref()), value)).collect();
+        ends.sort_unstable();
+        ends.dedup();
+        trie.nodes.push(Node::default());
+        let mut first_value = 0;
+        for (id, node) in (0..).zip(&mut trie.nodes) {
+            node.first_value = first_value as u32;
+            first_value += ends[first_value..].iter().take_while(|end| end.0 == id).count();
+        }
+        trie.values = ends.into_iter().map(|end| end.1).collect();
+        trie
+    }
+
+    fn insert(&mut self, pattern: &[u8]) -> NodeId {
+        let (mut at, mut previous) = (ROOT, None);
+        for part in key::parts(pattern) {
+            if previous.replace(part) == Some(Part::Many) && part == Part::Many {
+                continue;
+            }
+            let fresh = self.nodes.len() as NodeId;
+            let node = &mut self.nodes[at as usize];
+            let child = match part {
+                Part::One => &mut node.one,
+                Part::Many => &mut node.many,
+                Part::Literal(word) => {
+                    let unused = self.words.len() as WordId;
+                    let word = *self.words.entry(word.into()).or_insert(unused);
+                    node.word_filter |= filter_bit(word);
+                    self.edges.entry((at, word)).or_insert(ROOT)
+                }
+            };
+            if *child == ROOT {
+                *child = fresh;
+            }
+            at = *child;
+            if at == fresh {
+                self.nodes.push(Node::default());
+            }
+        }
+        at
+    }
+
+    /// The value of every pattern that `key` matches. Patterns that share a value repeat it.
+    pub fn matches<'a>(
+        &'a self,
+        key: &[u8],
+        scratch: &'a mut Scratch,
+    ) -> impl Iterator<Item = u32> + use<'a> {
+        scratch.reset(self.nodes.len());
+        self.enter(ROOT, scratch);
+        for word in key::words(key) {
+            std::mem::swap(&mut scratch.current, &mut scratch.next);
+            scratch.next.clear();
+            let mut word_id = None;
+            let absorbing = scratch.absorbing.len();
+            for index in 0..scratch.current.len() {
+                self.step(scratch.current[index], word, &mut word_id, scratch);
+            }
+            for index in 0..absorbing {
+                self.step(scratch.absorbing[index], word, &mut word_id, scratch);
+            }
+        }
+        scratch.next.iter().chain(&scratch.absorbing).flat_map(|&id| {
+            let (node, following) = (self.nodes[id as usize], self.nodes[id as usize + 1]);
+            self.values[node.first_value as usize..following.first_value as usize].iter().copied()
+        })
+    }
+
+    pub fn is_match(&self, key: &[u8], scratch: &mut Scratch) -> bool {
+        !self.values.is_empty() && self.matches(key, scratch).next().is_some()
+    }
+
+    /// `word_id` is looked up when the first node with literal edges needs it.
+    #[inline]
+    fn step(&self, from: NodeId, word: &[u8], word_id: &mut Option<Option<WordId>>, scratch: &mut Scratch) {
+        let node = self.nodes[from as usize];
+        if node.one != ROOT {
+            self.enter(node.one, scratch);
+        }
+        if node.word_filter != 0
+            && let Some(word) = *word_id.get_or_insert_with(|| self.words.get(word).copied())
+            && node.word_filter & filter_bit(word) != 0
+            && let Some(&child) = self.edges.get(&(from, word))
+        {
+            self.enter(child, scratch);
+        }
+    }
+
+    /// A node has one parent, so only `#` nodes can be entered twice.
+    #[inline]
+    fn enter(&self, id: NodeId, scratch: &mut Scratch) {
+        scratch.next.push(id);
+        let many = self.nodes[id as usize].many;
+        if many != ROOT {
+            let (bits, bit) = (&mut scratch.is_absorbing[many as usize / 64], 1 << (many % 64));
+            if *bits & bit == 0 {
+                *bits |= bit;
+                scratch.absorbing.push(many);
+            }
+        }
+    }
+}
+
+fn filter_bit(word: WordId) -> u32 {
+    1 << (word % 32)
+}
+
+impl Scratch {
+    fn reset(&mut self, nodes: usize) {
+        self.next.clear();
+        for id in self.absorbing.drain(..) {
+            self.is_absorbing[id as usize / 64] = 0;
+        }
+        if self.is_absorbing.len() <= nodes / 64 {
+            self.is_absorbing.resize(nodes / 64 + 1, 0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{dotted, naive_match, seeded};
+
+    fn matched(patterns: &[impl AsRef<[u8]>], key: &str, scratch: &mut Scratch) -> Vec<u32> {
+        let mut found: Vec<_> =
+            Trie::new(patterns.iter().zip(0..)).matches(key.as_bytes(), scratch).collect();
+        found.sort_unstable();
+        found
+    }
+
+    #[test]
+    fn words_are_counted_as_rabbitmq_counts_them() {
+        let patterns = ["", "#", "#.#", "*", "*.*", "#.*", "*.#.*", "a*"];
+        let scratch = &mut Scratch::default();
+        assert_eq!(matched(&patterns, "", scratch), [0, 1, 2]);
+        assert_eq!(matched(&patterns, ".", scratch), [1, 2, 4, 5, 6]);
+        assert_eq!(matched(&patterns, "ab", scratch), [1, 2, 3, 5]);
+        assert_eq!(matched(&patterns, "a*", scratch), [1, 2, 3, 5, 7]);
+    }
+
+    #[test]
+    fn many_hashes_keep_few_nodes_alive() {
+        let scratch = &mut Scratch::default();
+        assert_eq!(matched(&["#.a.#.a.#.a.#.a.#.b"], &["a"; 127].join("."), scratch), [0u32; 0]);
+        assert_eq!((scratch.absorbing.len(), scratch.next.len()), (5, 4));
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn the_trie_agrees_with_naive_matching(
+            patterns in prop::collection::vec(dotted(&["a", "b", "c", "", "*", "#"], 5), 0..24),
+            keys in prop::collection::vec(dotted(&["a", "b", "c", "d", "", "*", "#"], 6), 8),
+        ) {
+            let scratch = &mut Scratch::default();
+            for key in keys {
+                let expected: Vec<u32> =
+                    (0..).zip(&patterns).filter(|(_, pattern)| naive_match(pattern, &key)).map(|p| p.0).collect();
+                prop_assert_eq!(matched(&patterns, &key, scratch), expected);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The rules, compiled, and the decisions made with them. Nothing here does I/O.
+
+mod access;
+mod decide;
+mod exchange;
+mod grants;
+mod refusal;
+mod tenant;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::config::schema::{Limits, Listen, Text};
+use crate::config::{Config, ConfigError, Problems, Upstream};
+use exchange::Exchanges;
+use tenant::Tenants;
+
+pub use decide::{Copies, Decision, Delivery, Prefix, Scratch};
+pub use refusal::{Reason, Refusal};
+pub use tenant::{Caller, UnusableName};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UpstreamId(u32);
+
+/// One version of the rules. It never changes: a reload makes another.
+#[derive(Debug)]
+pub struct Snapshot {
+    /// Unique in the process, so that what is cached from one snapshot never passes for another's.
+    pub generation: u64,
+    pub listen: Listen,
+    pub limits: Limits,
+    upstreams: Upstreams,
+    tenants: Tenants,
+    exchanges: Exchanges,
+}
+
+impl Snapshot {
+    pub fn compile(config: &Config) -> Result<Self, ConfigError> {
+        static GENERATIONS: AtomicU64 = AtomicU64::new(1);
+        let (rules, mut problems) = (&config.rules, Problems::default());
+        if rules.upstreams.is_empty() {
+            problems.add_at_start("the rules name no broker; add an `[upstreams.NAME]` section with `urls`");
+        }
+        if rules.tenants.is_empty() {
+            problems.add_at_start("the rules let nobody in; add a `[tenants.NAME]` section");
+        }
+        let upstreams =
+            rules.upstreams.iter().map(|(name, section)| Upstream::compile(name, section, &mut problems));
+        let upstreams = Upstreams(upstreams.map(Arc::new).collect());
+        let exchanges = Exchanges::compile(rules, &upstreams, &mut problems);
+        let tenants = Tenants::compile(rules, &upstreams, &exchanges, &mut problems);
+        if !problems.is_empty() {
+            return Err(config.locate(problems));
+        }
+        let generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
+        Ok(Self {
+            generation,
+            listen: rules.listen.clone(),
+            limits: rules.limits,
+            upstreams,
+            tenants,
+            exchanges,
+        })
+    }
+
+    pub fn upstream(&self, id: UpstreamId) -> &Arc<Upstream> {
+        self.upstreams.get(id)
+    }
+
+    pub fn upstreams(&self) -> impl Iterator<Item = (UpstreamId, &Arc<Upstream>)> {
+        (0..).map(UpstreamId).zip(&self.upstreams.0)
+    }
+}
+
+/// In the order of their names.
+#[derive(Debug)]
+struct Upstreams(Vec<Arc<Upstream>>);
+
+impl Upstreams {
+    fn get(&self, id: UpstreamId) -> &Arc<Upstream> {
+        &self.0[id.0 as usize]
+    }
+
+    fn named(&self, name: &Text, problems: &mut Problems) -> Option<UpstreamId> {
+        let found = self.0.binary_search_by(|upstream| upstream.name.cmp(name.get_ref()));
+        let id = found.map(|index| UpstreamId(index as u32));
+        problems.check(name, id.map_err(|_| format!("there is no upstream named `{name}`")))
+    }
+
+    /// A tenant with a secret has no login of its own on any broker.
+    fn require_login<T>(&self, id: UpstreamId, at: &toml::Spanned<T>, problems: &mut Problems) {
+        let Upstream { name, login: None, endpoints, .. } = &**self.get(id) else { return };
+        if !endpoints.is_empty() {
+            problems.add(
+                at,
+                format!("upstream `{name}` needs a `user` and `password` to serve tenants with a secret"),
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,139 @@
+//! Who is publishing.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::exchange::Exchanges;
+use super::grants::{GrantTemplates, Grants};
+use super::{Snapshot, UpstreamId, Upstreams};
+use crate::config::Problems;
+use crate::config::schema::{self, Rules, Secret, Text};
+
+/// The tenant that stands for every other login.
+const ANYONE: &str = "*";
+
+/// A tenant under its name. It is valid with the snapshot that made it.
+#[derive(Debug)]
+pub struct Caller {
+    pub name: String,
+    pub home: UpstreamId,
+    pub secret: Option<Secret>,
+    /// `None` for an unrestricted tenant.
+    pub(super) grants: Option<Grants>,
+}
+
+/// With such a name, `acme` could reach into the keys of `acme.eu`, or of `Acme`.
+#[derive(Debug, thiserror::Error)]
+#[error("`{{tenant}}` needs a name that is one plain word which normalizing leaves alone, and `{0}` is not")]
+pub struct UnusableName(String);
+
+#[derive(Debug)]
+struct Tenant {
+    home: UpstreamId,
+    secret: Option<Secret>,
+    grants: Option<GrantTemplates>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Tenants {
+    named: HashMap<String, Arc<Caller>>,
+    by_secret: HashMap<Secret, Arc<Caller>>,
+    anyone: Option<Tenant>,
+    homes: Vec<UpstreamId>,
+    any_restricted: bool,
+}
+
+impl Tenants {
+    pub fn compile(
+        rules: &Rules,
+        upstreams: &Upstreams,
+        exchanges: &Exchanges,
+        problems: &mut Problems,
+    ) -> Self {
+        let mut tenants = Self::default();
+        let mut secret_owners = HashMap::new();
+        for (name, section) in &rules.tenants {
+            if let Some(secret) = &section.secret
+                && let Some(owner) = secret_owners.insert(*secret.get_ref(), name)
+            {
+                problems.add(secret, format!("tenant `{owner}` has the same secret; each needs its own"));
+            }
+            let Some(tenant) = Tenant::compile(name, section, upstreams, problems) else { continue };
+            tenants.homes.push(tenant.home);
+            tenants.any_restricted |= tenant.grants.is_some();
+            if name.get_ref() == ANYONE {
+                tenants.anyone = Some(tenant);
+            } else if let Some(caller) = problems.check(name, tenant.called(name.get_ref(), exchanges)) {
+                tenants.by_secret.extend(caller.secret.map(|secret| (secret, caller.clone())));
+                tenants.named.insert(caller.name.clone(), caller);
+            }
+        }
+        tenants.homes.sort_unstable();
+        tenants.homes.dedup();
+        tenants
+    }
+}
+
+impl Tenant {
+    fn compile(
+        name: &Text,
+        section: &schema::Tenant,
+        upstreams: &Upstreams,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let grants = GrantTemplates::compile(section, problems);
+        if section.unrestricted && !(section.publish.is_empty() && section.queues.is_empty()) {
+            problems.add(name, "`unrestricted` stands in place of the grants; remove one or the other");
+        }
+        let home = match (&section.home, upstreams.0.len()) {
+            (Some(home), _) => upstreams.named(home, problems)?,
+            (None, 0) => return None,
+            (None, 1) => UpstreamId(0),
+            (None, _) => {
+                problems.add(name, "there are several upstreams, so this tenant needs a `home`");
+                return None;
+            }
+        };
+        if let Some(secret) = &section.secret {
+            upstreams.require_login(home, secret, problems);
+        }
+        let secret = section.secret.as_ref().map(|secret| *secret.get_ref());
+        Some(Self { home, secret, grants: (!section.unrestricted).then_some(grants) })
+    }
+
+    fn called(&self, name: &str, exchanges: &Exchanges) -> Result<Arc<Caller>, UnusableName> {
+        let is_plain_word = !matches!(name, "" | "*" | "#") && !name.contains(['.', '\r', '\n']);
+        let uses_name = self.grants.as_ref().is_some_and(|grants| grants.uses_tenant);
+        if uses_name && !(is_plain_word && exchanges.normalizing_spares(name.as_bytes())) {
+            return Err(UnusableName(name.to_owned()));
+        }
+        let grants = self.grants.as_ref().map(|grants| grants.for_tenant(name));
+        Ok(Arc::new(Caller { name: name.to_owned(), home: self.home, secret: self.secret, grants }))
+    }
+}
+
+impl Snapshot {
+    /// The tenant that a login name stands for, if there is one.
+    pub fn caller(&self, login: &str) -> Result<Option<Arc<Caller>>, UnusableName> {
+        match self.tenants.named.get(login) {
+            Some(caller) => Ok(Some(caller.clone())),
+            None => {
+                self.tenants.anyone.as_ref().map(|tenant| tenant.called(login, &self.exchanges)).transpose()
+            }
+        }
+    }
+
+    /// The lookup is by digest, so its timing says nothing about a secret.
+    pub fn caller_with_secret(&self, secret: &[u8]) -> Option<&Arc<Caller>> {
+        self.tenants.by_secret.get(&Secret::of(secret))
+    }
+
+    /// The upstreams that are some tenant's home.
+    pub fn homes(&self) -> &[UpstreamId] {
+        &self.tenants.homes
+    }
+
+    pub fn has_restricted_tenant(&self) -> bool {
+        self.tenants.any_restricted
+    }
+}

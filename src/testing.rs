@@ -1,0 +1,56 @@
+//! What the unit tests share.
+
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::config::{Config, ConfigError, Sources};
+use crate::policy::Snapshot;
+use crate::wire::content::{Properties, Property};
+
+/// The same cases on every run.
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(5673), failure_persistence: None, ..Default::default() }
+}
+
+/// A key or a pattern of up to `most` of these words.
+pub fn dotted(words: &'static [&'static str], most: usize) -> impl Strategy<Value = String> {
+    prop::collection::vec(prop::sample::select(words), 0..=most).prop_map(|words| words.join("."))
+}
+
+/// Topic matching by its definition, as the oracle for the compiled matchers.
+pub fn naive_match(pattern: &str, key: &str) -> bool {
+    fn split(text: &str) -> Vec<&str> {
+        if text.is_empty() { Vec::new() } else { text.split('.').collect() }
+    }
+    fn fits(pattern: &[&str], key: &[&str]) -> bool {
+        match pattern {
+            [] => key.is_empty(),
+            ["#", rest @ ..] => (0..=key.len()).any(|skipped| fits(rest, &key[skipped..])),
+            [part, rest @ ..] => {
+                key.first().is_some_and(|word| *part == "*" || part == word) && fits(rest, &key[1..])
+            }
+        }
+    }
+    fits(&split(pattern), &split(key))
+}
+
+pub fn compile(rules: &str) -> Result<Snapshot, ConfigError> {
+    Snapshot::compile(&Config::parse(
+        "rules.toml".into(),
+        rules.into(),
+        Path::new(""),
+        &mut Sources::default(),
+    )?)
+}
+
+/// The content header of an empty message with these headers.
+pub fn header_with(headers: &serde_json::Value) -> Vec<u8> {
+    let (mut table, mut payload) = (Vec::new(), Vec::new());
+    crate::wire::json::put_entries(&mut table, headers.as_object().unwrap()).unwrap();
+    let mut properties = Properties::default();
+    properties.set(Property::Headers, &table);
+    properties.put(&mut payload, 0);
+    payload
+}

@@ -1,0 +1,112 @@
+//! Splitting a byte stream into frames, and writing them.
+
+use super::reader::put_sized;
+
+pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
+pub const HEARTBEAT: &[u8; 8] = b"\x08\x00\x00\x00\x00\x00\x00\xCE";
+/// Type, channel and size before the payload, and the end marker after it.
+pub const OVERHEAD: usize = PREFIX + 1;
+/// The smallest `frame_max` that a peer may negotiate.
+pub const MIN_FRAME_MAX: usize = 4096;
+/// RabbitMQ sends content headers larger than the negotiated `frame_max`, so brokers get this instead.
+pub const MAX_BROKER_PAYLOAD: usize = 8 << 20;
+
+const PREFIX: usize = 7;
+const END: u8 = 0xCE;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Method = 1,
+    Header = 2,
+    Body = 3,
+    Heartbeat = 8,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum FrameError {
+    #[error("unknown frame type {0}")]
+    UnknownKind(u8),
+    #[error("a frame of {size} bytes is larger than the limit of {limit}")]
+    TooLarge { size: usize, limit: usize },
+    #[error("a frame does not end with the end marker")]
+    BadEnd,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Frame<'a> {
+    pub kind: Kind,
+    pub channel: u16,
+    /// The whole frame, as it arrived.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// The first frame of `input`, or `None` until all of it is there.
+    /// An oversized frame is refused as soon as it is announced.
+    #[inline]
+    pub fn split(input: &'a [u8], max_payload: usize) -> Result<Option<Self>, FrameError> {
+        let Some(&[kind, c0, c1, s0, s1, s2, s3]) = input.first_chunk::<PREFIX>() else { return Ok(None) };
+        let kind = match kind {
+            1 => Kind::Method,
+            2 => Kind::Header,
+            3 => Kind::Body,
+            8 => Kind::Heartbeat,
+            other => return Err(FrameError::UnknownKind(other)),
+        };
+        let size = u32::from_be_bytes([s0, s1, s2, s3]) as usize;
+        if size > max_payload {
+            return Err(FrameError::TooLarge { size, limit: max_payload });
+        }
+        match input.get(..size + OVERHEAD) {
+            None => Ok(None),
+            Some(bytes @ [.., END]) => Ok(Some(Self { kind, channel: u16::from_be_bytes([c0, c1]), bytes })),
+            Some(_) => Err(FrameError::BadEnd),
+        }
+    }
+
+    #[inline]
+    pub fn payload(&self) -> &'a [u8] {
+        &self.bytes[PREFIX..self.bytes.len() - 1]
+    }
+}
+
+/// Appends one frame whose payload is what `fill` writes.
+#[inline]
+pub fn put(out: &mut Vec<u8>, kind: Kind, channel: u16, fill: impl FnOnce(&mut Vec<u8>)) {
+    let [high, low] = channel.to_be_bytes();
+    out.extend_from_slice(&[kind as u8, high, low]);
+    put_sized(out, fill);
+    out.push(END);
+}
+
+/// Appends a message's header frame and its body frames. An empty body has none.
+pub fn put_content(out: &mut Vec<u8>, channel: u16, header: &[u8], body: &[u8], frame_max: usize) {
+    put(out, Kind::Header, channel, |out| out.extend_from_slice(header));
+    for chunk in body.chunks(frame_max - OVERHEAD) {
+        put(out, Kind::Body, channel, |out| out.extend_from_slice(chunk));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_appears_only_once_it_is_whole() {
+        let mut bytes = Vec::new();
+        put(&mut bytes, Kind::Body, 513, |out| out.extend_from_slice(b"hello"));
+        for cut in 0..bytes.len() {
+            assert!(Frame::split(&bytes[..cut], 4096).unwrap().is_none());
+        }
+        let frame = Frame::split(&bytes, 4096).unwrap().unwrap();
+        assert_eq!((frame.kind, frame.channel, frame.payload()), (Kind::Body, 513, &b"hello"[..]));
+    }
+
+    #[test]
+    fn bad_frames_are_named() {
+        let error = |bytes: &[u8]| Frame::split(bytes, 4096).unwrap_err();
+        assert_eq!(error(b"\x03\0\x01\0\0\x10\x01"), FrameError::TooLarge { size: 4097, limit: 4096 });
+        assert_eq!(error(b"GET / HTTP/1.1"), FrameError::UnknownKind(b'G'));
+        assert_eq!(error(b"\x08\0\0\0\0\0\0\0"), FrameError::BadEnd);
+    }
+}

@@ -1,0 +1,99 @@
+//! Messages that outlive the read buffer.
+
+use bytes::Bytes;
+
+use super::Malformed;
+use super::content::ContentHeader;
+use super::frame::{self, Frame, Kind};
+use super::method::{Address, Publish};
+
+/// A message without its body: the address and the content header, in one allocation.
+#[derive(Debug, Clone)]
+pub struct Head {
+    bytes: Vec<u8>,
+    key_start: usize,
+    header_start: usize,
+}
+
+impl Head {
+    pub fn new(address: Address<'_>, header: &[u8]) -> Self {
+        let key_start = address.exchange.len();
+        let bytes = [address.exchange, address.key, header].concat();
+        Self { bytes, key_start, header_start: key_start + address.key.len() }
+    }
+
+    pub fn address(&self) -> Address<'_> {
+        Address {
+            exchange: &self.bytes[..self.key_start],
+            key: &self.bytes[self.key_start..self.header_start],
+        }
+    }
+
+    /// The payload of the header frame.
+    pub fn header(&self) -> &[u8] {
+        &self.bytes[self.header_start..]
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Message {
+    pub head: Head,
+    pub body: Bytes,
+}
+
+impl Message {
+    pub fn put_publish(&self, out: &mut Vec<u8>, channel: u16, mandatory: bool, frame_max: usize) {
+        Publish::put(out, channel, self.head.address(), mandatory);
+        frame::put_content(out, channel, self.head.header(), &self.body, frame_max);
+    }
+
+    pub fn put_return(&self, out: &mut Vec<u8>, channel: u16, frame_max: usize) {
+        self.head.address().put_return(out, channel);
+        frame::put_content(out, channel, self.head.header(), &self.body, frame_max);
+    }
+}
+
+/// Collects the content frames that follow a method.
+#[derive(Debug)]
+pub struct Assembly {
+    head: Head,
+    body: Vec<u8>,
+    body_size: Option<usize>,
+}
+
+impl Assembly {
+    /// No RabbitMQ accepts a larger message.
+    const MAX_BODY: u64 = 512 << 20;
+
+    pub fn new(address: Address<'_>) -> Self {
+        Self { head: Head::new(address, &[]), body: Vec::new(), body_size: None }
+    }
+
+    /// Whether `frame` completed the message.
+    pub fn push(&mut self, frame: Frame<'_>) -> Result<bool, Malformed> {
+        let payload = frame.payload();
+        match (frame.kind, self.body_size) {
+            (Kind::Header, None) => {
+                let size = ContentHeader::body_size_of(payload)?;
+                if size > Self::MAX_BODY {
+                    return Err(Malformed("a message is larger than 512 MiB"));
+                }
+                self.body_size = Some(size as usize);
+                self.head.bytes.extend_from_slice(payload);
+            }
+            (Kind::Body, Some(size)) if payload.len() <= size - self.body.len() => {
+                self.body.extend_from_slice(payload);
+            }
+            _ => return Err(Malformed("a message's frames are out of order")),
+        }
+        Ok(self.body_size == Some(self.body.len()))
+    }
+
+    pub fn finish(self) -> Message {
+        Message { head: self.head, body: self.body.into() }
+    }
+}
