@@ -25,7 +25,7 @@ pub struct UpstreamId(u32);
 /// One version of the rules. It never changes: a reload makes another.
 #[derive(Debug)]
 pub struct Snapshot {
-    /// Unique in the process, so that what is cached from one snapshot never passes for another's.
+    /// Higher for each later snapshot.
     pub generation: u64,
     pub listen: Listen,
     pub limits: Limits,

@@ -1,7 +1,8 @@
 //! Who is publishing.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::exchange::Exchanges;
 use super::grants::{GrantTemplates, Grants};
@@ -11,10 +12,13 @@ use crate::config::schema::{self, Rules, Secret, Text};
 
 /// The tenant that stands for every other login.
 const ANYONE: &str = "*";
+const MOST_REMEMBERED: usize = 4096;
 
 /// A tenant under its name. It is valid with the snapshot that made it.
 #[derive(Debug)]
 pub struct Caller {
+    /// Unique in the process, so that a remembered decision never passes for another tenant's or snapshot's.
+    pub id: u64,
     pub name: String,
     pub home: UpstreamId,
     pub secret: Option<Secret>,
@@ -39,6 +43,8 @@ pub(super) struct Tenants {
     named: HashMap<String, Arc<Caller>>,
     by_secret: HashMap<Secret, Arc<Caller>>,
     anyone: Option<Tenant>,
+    /// The names that `anyone` was lately called by, to spare compiling their grants at each login.
+    remembered: Mutex<HashMap<String, Arc<Caller>>>,
     homes: Vec<UpstreamId>,
     any_restricted: bool,
 }
@@ -108,19 +114,26 @@ impl Tenant {
             return Err(UnusableName(name.to_owned()));
         }
         let grants = self.grants.as_ref().map(|grants| grants.for_tenant(name));
-        Ok(Arc::new(Caller { name: name.to_owned(), home: self.home, secret: self.secret, grants }))
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let id = IDS.fetch_add(1, Ordering::Relaxed);
+        Ok(Arc::new(Caller { id, name: name.to_owned(), home: self.home, secret: self.secret, grants }))
     }
 }
 
 impl Snapshot {
     /// The tenant that a login name stands for, if there is one.
     pub fn caller(&self, login: &str) -> Result<Option<Arc<Caller>>, UnusableName> {
-        match self.tenants.named.get(login) {
-            Some(caller) => Ok(Some(caller.clone())),
-            None => {
-                self.tenants.anyone.as_ref().map(|tenant| tenant.called(login, &self.exchanges)).transpose()
+        let (None, Some(anyone)) = (self.tenants.named.get(login), &self.tenants.anyone) else {
+            return Ok(self.tenants.named.get(login).cloned());
+        };
+        let mut remembered = self.tenants.remembered.lock().unwrap_or_else(PoisonError::into_inner);
+        if !remembered.contains_key(login) {
+            if remembered.len() == MOST_REMEMBERED {
+                remembered.clear();
             }
+            remembered.insert(login.to_owned(), anyone.called(login, &self.exchanges)?);
         }
+        Ok(remembered.get(login).cloned())
     }
 
     /// The lookup is by digest, so its timing says nothing about a secret.

@@ -1,0 +1,253 @@
+//! A counter with a capped number of series and an exact total.
+//!
+//! A series is a slot in one array for each thread, so counting takes no lock and shares no cache line.
+//! When the slots run short, labels are folded into `__other__`, from the last to the first.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use arc_swap::ArcSwap;
+use crossbeam::queue::ArrayQueue;
+use prometheus::Registry;
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::{Counter, LabelPair, Metric, MetricFamily, MetricType};
+
+use super::labels::{Labels, OTHER};
+
+/// Slots kept for the series in which every open label is folded. Those must always fit.
+const LAST_RESORT: usize = 20;
+/// Slots kept for swapping in a newly frequent series.
+pub const SWAPS: usize = 8;
+const SAMPLES: usize = 2048;
+
+pub struct Spec {
+    pub name: &'static str,
+    pub help: &'static str,
+    pub labels: &'static [&'static str],
+    /// How many labels, from the first, a client can influence. The rest have few values.
+    pub open_labels: usize,
+    pub capacity: usize,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Slot(u16);
+
+impl Slot {
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// Which of the counter arrays a thread writes to.
+#[derive(Debug, Clone, Copy)]
+pub struct Shard(usize);
+
+impl Shard {
+    pub fn current() -> Self {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static SHARD: Shard = Shard(THREADS.fetch_add(1, Relaxed)));
+        SHARD.with(|shard| *shard)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Index {
+    slots: foldhash::HashMap<Arc<Labels>, Slot>,
+    /// By slot. A retired slot keeps its labels until it is used again.
+    labels: Vec<Arc<Labels>>,
+    free: Vec<Slot>,
+}
+
+#[derive(Clone)]
+pub struct Family(Arc<Shared>);
+
+struct Shared {
+    spec: &'static Spec,
+    description: Desc,
+    index: ArcSwap<Index>,
+    /// A power of two of them.
+    shards: Box<[Box<[AtomicU64]>]>,
+    /// Slots that lost their series but that a thread may still add to. The lock also orders index changes.
+    retired: Mutex<Vec<Slot>>,
+    epoch: AtomicU64,
+    /// Some of the labels that found no slot.
+    samples: ArrayQueue<Box<Labels>>,
+}
+
+type Retired<'a> = MutexGuard<'a, Vec<Slot>>;
+
+impl Family {
+    pub fn registered(spec: &'static Spec, threads: usize, registry: &Registry) -> Self {
+        let names = spec.labels.iter().map(|name| name.to_string()).collect();
+        let unused = Arc::new(Labels::new(&vec![OTHER.as_bytes(); spec.labels.len()]));
+        let index = Index {
+            labels: vec![unused; spec.capacity],
+            free: (0..spec.capacity as u16).rev().map(Slot).collect(),
+            ..Index::default()
+        };
+        let shard = |_| (0..spec.capacity).map(|_| AtomicU64::new(0)).collect();
+        let family = Self(Arc::new(Shared {
+            spec,
+            description: Desc::new(spec.name.into(), spec.help.into(), names, Default::default())
+                .expect("valid names"),
+            index: ArcSwap::from_pointee(index),
+            shards: (0..threads.next_power_of_two()).map(shard).collect(),
+            retired: Mutex::default(),
+            epoch: AtomicU64::new(0),
+            samples: ArrayQueue::new(SAMPLES),
+        }));
+        registry.register(Box::new(family.clone())).expect("each family is registered once");
+        family
+    }
+
+    #[inline]
+    pub fn add(&self, shard: Shard, slot: Slot) {
+        self.0.shards[shard.0 & (self.0.shards.len() - 1)][slot.index()].fetch_add(1, Relaxed);
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.0.epoch.load(Relaxed)
+    }
+
+    pub fn labels_of(&self, slot: Slot) -> Arc<Labels> {
+        self.0.index.load().labels[slot.index()].clone()
+    }
+
+    /// Where to count `labels`, and whether that series has exactly those labels.
+    pub fn slot(&self, labels: &Labels) -> (Slot, bool) {
+        let find = |labels: &Labels, reserve: usize| {
+            let index = self.0.index.load();
+            let known = index.slots.get(labels).copied();
+            // The lock is taken once for each new series, and never once the slots have run short.
+            known.or_else(|| {
+                (index.free.len() > reserve).then(|| self.admit(&self.lock(), labels, reserve))?
+            })
+        };
+        if let Some(slot) = find(labels, self.reserve(0)) {
+            return (slot, true);
+        }
+        if self.takes_samples() {
+            let _lossy = self.0.samples.push(Box::new(labels.clone()));
+        }
+        (self.fold(labels, find), false)
+    }
+
+    /// The nearest series with folded labels that `find` has or can make.
+    fn fold(&self, labels: &Labels, find: impl Fn(&Labels, usize) -> Option<Slot>) -> Slot {
+        let (open, mut labels) = (self.0.spec.open_labels, labels.clone());
+        let found = (1..=open).find_map(|folds| {
+            labels = labels.folding(open - folds);
+            find(&labels, self.reserve(folds))
+        });
+        found.unwrap_or_default()
+    }
+
+    /// How many slots a series with so many folded labels must leave free.
+    fn reserve(&self, folds: usize) -> usize {
+        let Spec { open_labels, capacity, .. } = *self.0.spec;
+        if folds == open_labels { 0 } else { LAST_RESORT + SWAPS + (open_labels - 1 - folds) * capacity / 16 }
+    }
+
+    fn lock(&self) -> Retired<'_> {
+        self.0.retired.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn edit<T>(&self, _lock: &Retired<'_>, change: impl FnOnce(&mut Index) -> T) -> T {
+        let mut index = Index::clone(&self.0.index.load());
+        let result = change(&mut index);
+        self.0.index.store(Arc::new(index));
+        result
+    }
+
+    fn admit(&self, lock: &Retired<'_>, labels: &Labels, reserve: usize) -> Option<Slot> {
+        let index = self.0.index.load();
+        if let known @ Some(_) = index.slots.get(labels).copied() {
+            return known;
+        }
+        let slot = *index.free.get(reserve..)?.last()?;
+        self.edit(lock, |index| {
+            index.free.pop();
+            index.labels[slot.index()] = Arc::new(labels.clone());
+            index.slots.insert(index.labels[slot.index()].clone(), slot);
+        });
+        Some(slot)
+    }
+
+    #[inline]
+    pub fn takes_samples(&self) -> bool {
+        !self.0.samples.is_full()
+    }
+
+    pub fn drain_samples(&self) -> impl Iterator<Item = Box<Labels>> {
+        std::iter::from_fn(|| self.0.samples.pop()).take(SAMPLES)
+    }
+
+    pub fn has(&self, labels: &Labels) -> bool {
+        self.0.index.load().slots.contains_key(labels)
+    }
+
+    /// Every series with its count.
+    pub fn series(&self) -> Vec<(Arc<Labels>, Slot, u64)> {
+        let lock = self.lock();
+        self.fold_retired(&lock);
+        let total = |slot: Slot| self.0.shards.iter().map(|shard| shard[slot.index()].load(Relaxed)).sum();
+        self.0.index.load().slots.iter().map(|(labels, &slot)| (labels.clone(), slot, total(slot))).collect()
+    }
+
+    /// Gives `labels` a series in place of the one in `victim`, whose count moves to `__other__`.
+    pub fn swap(&self, victim: Slot, labels: &Labels) -> Option<Slot> {
+        let mut lock = self.lock();
+        let slot = self.admit(&lock, labels, LAST_RESORT)?;
+        self.edit(&lock, |index| index.slots.remove(&index.labels[victim.index()]));
+        lock.push(victim);
+        self.0.epoch.fetch_add(1, Relaxed);
+        Some(slot)
+    }
+
+    /// Frees the retired slots. By now, every thread has seen the new epoch or has been idle.
+    pub fn release_retired(&self) {
+        let mut lock = self.lock();
+        if !lock.is_empty() {
+            self.fold_retired(&lock);
+            self.edit(&lock, |index| index.free.extend(lock.iter()));
+            lock.clear();
+        }
+    }
+
+    fn fold_retired(&self, lock: &Retired<'_>) {
+        for &slot in lock.iter() {
+            let heir = self.fold(&self.labels_of(slot), |labels, reserve| self.admit(lock, labels, reserve));
+            for shard in &self.0.shards {
+                shard[heir.index()].fetch_add(shard[slot.index()].swap(0, Relaxed), Relaxed);
+            }
+        }
+    }
+}
+
+impl Collector for Family {
+    fn desc(&self) -> Vec<&Desc> {
+        vec![&self.0.description]
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let spec = self.0.spec;
+        let metric = |(labels, _, count): (Arc<Labels>, Slot, u64)| {
+            let pairs = spec.labels.iter().zip(labels.values()).map(|(name, value)| {
+                let mut pair = LabelPair::default();
+                pair.set_name(name.to_string());
+                pair.set_value(value);
+                pair
+            });
+            let (mut metric, mut counter) = (Metric::from_label(pairs.collect()), Counter::default());
+            counter.set_value(count as f64);
+            metric.set_counter(counter);
+            metric
+        };
+        let mut family = MetricFamily::default();
+        family.set_name(spec.name.into());
+        family.set_help(spec.help.into());
+        family.set_field_type(MetricType::COUNTER);
+        family.set_metric(self.series().into_iter().map(metric).collect());
+        vec![family]
+    }
+}

@@ -1,0 +1,62 @@
+//! The label values of one series, as one hashable string.
+
+use smallvec::SmallVec;
+
+/// Stands for every value that did not get a series of its own.
+pub const OTHER: &str = "__other__";
+
+/// Ends each value. UTF-8 never holds it, so `("ab", "c")` and `("a", "bc")` stay apart.
+const END: u8 = 0xFF;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Labels(SmallVec<[u8; 96]>);
+
+impl Labels {
+    pub fn new(values: &[&[u8]]) -> Self {
+        let mut labels = Self::default();
+        values.iter().for_each(|value| labels.push(value));
+        labels
+    }
+
+    /// Control characters and bytes that are not UTF-8 become U+FFFD here, before series are told apart.
+    pub fn push(&mut self, value: &[u8]) {
+        if value.iter().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~')) {
+            self.0.extend_from_slice(value);
+        } else {
+            self.0.extend_from_slice(
+                String::from_utf8_lossy(value).replace(char::is_control, "\u{FFFD}").as_bytes(),
+            );
+        }
+        self.0.push(END);
+    }
+
+    /// Runs `look` with one more value.
+    pub fn with<T>(&mut self, value: &[u8], look: impl FnOnce(&Self) -> T) -> T {
+        let len = self.0.len();
+        self.push(value);
+        let found = look(self);
+        self.0.truncate(len);
+        found
+    }
+
+    fn ended_values(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.split_inclusive(|&byte| byte == END)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = String> {
+        self.ended_values().map(|value| crate::key::text(&value[..value.len() - 1]))
+    }
+
+    pub fn first(&self, count: usize) -> Self {
+        Self(SmallVec::from_slice(&self.0[..self.ended_values().take(count).map(<[u8]>::len).sum()]))
+    }
+
+    /// With [`OTHER`] as the value at `position`.
+    pub fn folding(&self, position: usize) -> Self {
+        let mut folded = Self::default();
+        for (index, value) in self.ended_values().enumerate() {
+            if index == position { folded.push(OTHER.as_bytes()) } else { folded.0.extend_from_slice(value) }
+        }
+        folded
+    }
+}

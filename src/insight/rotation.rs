@@ -1,0 +1,113 @@
+//! Lets a newly frequent label take the place of a quiet one, once a family is full.
+
+use heavykeeper::TopK;
+
+use super::family::{Family, SWAPS};
+use super::labels::{Labels, OTHER};
+
+/// What is left of a series' activity after one step. It remembers about as many steps as the sketch.
+const DECAY: f64 = 0.97;
+const SKETCH_STEPS: u32 = 30;
+/// Fewer samples than this may be chance.
+const FEWEST_SAMPLES: u64 = 3;
+
+#[derive(Default)]
+pub struct Rotation {
+    /// By slot: the count at the last step, and a decaying sum of its growth.
+    activity: Vec<(u64, f64)>,
+    window: Option<Window>,
+}
+
+/// The labels that found no slot lately.
+struct Window {
+    frequent: TopK<Labels>,
+    steps: u32,
+    sampled: f64,
+    /// What the folded series gained meanwhile. The samples stand for that many publishes.
+    folded: f64,
+}
+
+impl Rotation {
+    pub fn step(&mut self, family: &Family) {
+        for labels in family.drain_samples() {
+            let window = self.window.get_or_insert_with(|| Window {
+                frequent: TopK::with_seed(4 * SWAPS, 1024, 3, 0.9, fastrand::u64(..)),
+                steps: 0,
+                sampled: 0.0,
+                folded: 0.0,
+            });
+            window.frequent.add(&*labels, 1);
+            window.sampled += 1.0;
+        }
+
+        let (mut victims, mut folded) = (Vec::new(), 0.0);
+        for (labels, slot, count) in family.series() {
+            let (seen, activity) = self.activity_of(slot.index());
+            let growth = count.saturating_sub(std::mem::replace(seen, count)) as f64;
+            *activity = *activity * DECAY + growth;
+            // A folded series stays, so that its count never falls.
+            if labels.values().any(|value| value == OTHER) {
+                folded += growth
+            } else {
+                victims.push((*activity, slot))
+            }
+        }
+        family.release_retired();
+
+        let Some(mut window) = self.window.take() else { return };
+        window.folded += folded;
+        window.steps += 1;
+        victims.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let scale = (window.folded / window.sampled).max(1.0);
+        let candidates = window.frequent.list();
+        let candidates =
+            candidates.iter().filter(|node| node.count >= FEWEST_SAMPLES && !family.has(&node.item));
+        for (candidate, (victim_activity, victim)) in candidates.zip(victims).take(SWAPS) {
+            let estimate = candidate.count as f64 * scale;
+            // The margin keeps equally busy labels from taking turns.
+            if estimate > 2.0 * victim_activity
+                && let Some(slot) = family.swap(victim, &candidate.item)
+            {
+                *self.activity_of(slot.index()) = (0, estimate);
+                *self.activity_of(victim.index()) = (0, 0.0);
+            }
+        }
+        self.window = (window.steps < SKETCH_STEPS).then_some(window);
+    }
+
+    fn activity_of(&mut self, slot: usize) -> &mut (u64, f64) {
+        if self.activity.len() <= slot {
+            self.activity.resize(slot + 1, (0, 0.0));
+        }
+        &mut self.activity[slot]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Shard, UNKNOWN_PREFIXES};
+    use super::*;
+
+    #[test]
+    fn after_a_flood_the_total_is_exact_and_a_frequent_label_gets_in() {
+        let family = Family::registered(&UNKNOWN_PREFIXES, 2, &prometheus::Registry::new());
+        let labels = |exchange: &str, prefix: &[u8]| Labels::new(&[b"acme", exchange.as_bytes(), prefix]);
+        let count = |labels: Labels| family.add(Shard::current(), family.slot(&labels).0);
+        let (mut rotation, mut random) = (Rotation::default(), fastrand::Rng::with_seed(1));
+        for n in 0..50_000 {
+            count(labels(&format!("e{}", n % 500), &random.u64(..).to_be_bytes()));
+            if n % 5000 == 0 {
+                rotation.step(&family);
+            }
+        }
+        for _ in 0..3 {
+            (0..20).for_each(|_| count(labels("events", b"ordres")));
+            rotation.step(&family);
+        }
+
+        let series = family.series();
+        assert!(series.len() <= UNKNOWN_PREFIXES.capacity);
+        assert_eq!(series.iter().map(|series| series.2).sum::<u64>(), 50_060);
+        assert!(series.iter().any(|series| *series.0 == labels("events", b"ordres") && series.2 >= 20));
+    }
+}

@@ -1,0 +1,9 @@
+//! Sockets with buffers and heartbeats, for both the client side and the broker side.
+
+pub mod accept;
+mod buffer;
+mod pulse;
+mod socket;
+
+pub use pulse::{Beat, Pulse};
+pub use socket::{HandshakeError, Socket};

@@ -1,0 +1,195 @@
+//! A byte stream with a buffer for each direction.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use amq_protocol::protocol::{AMQPClass, connection};
+use bytes::BufMut;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
+
+use super::buffer::{Buffer, CAPACITY};
+use super::pulse::{Activity, Beat, Pulse};
+use crate::wire::Malformed;
+use crate::wire::frame::{self, Frame, Kind};
+use crate::wire::method::{self, Close, Code, Method, MethodId};
+
+/// Room for a large token as the password.
+const MAX_HANDSHAKE_PAYLOAD: usize = 32 << 10;
+const LINGER: Duration = Duration::from_secs(3);
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+pub struct Socket {
+    stream: Box<dyn Stream>,
+    pub input: Buffer,
+    pub output: Buffer,
+    activity: Activity,
+    pulse: Pulse,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum HandshakeError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The peer closed the connection, with this reason.
+    #[error("{0}")]
+    Closed(Close),
+    /// The peer must be turned away, with this reason.
+    #[error("{0}")]
+    Refused(Close),
+}
+
+impl HandshakeError {
+    pub fn unexpected(wanted: &str) -> Self {
+        Self::Refused(Close::new(Code::COMMAND_INVALID, format!("expected '{wanted}'")))
+    }
+}
+
+impl From<Malformed> for HandshakeError {
+    fn from(error: Malformed) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
+impl Socket {
+    pub fn new(stream: impl Stream + 'static) -> Self {
+        let (input, output, activity) = Default::default();
+        Self { stream: Box::new(stream), input, output, activity, pulse: Pulse::new(0, Instant::now()) }
+    }
+
+    /// Reads once. The end of the stream is an error.
+    pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let tail = self.input.tail();
+        tail.reserve(CAPACITY / 4);
+        let read = tokio_util::io::poll_read_buf(Pin::new(&mut self.stream), cx, &mut tail.limit(CAPACITY));
+        self.input.consume(0);
+        if ready!(read)? == 0 {
+            return Poll::Ready(Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "the peer closed the socket",
+            )));
+        }
+        self.activity.heard = true;
+        Poll::Ready(Ok(()))
+    }
+
+    /// Writes all pending output.
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.output.consume(0);
+        while !self.output.pending().is_empty() {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, self.output.pending()))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.output.consume(written),
+            }
+            self.activity.wrote = true;
+        }
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.output.pending().len()
+    }
+
+    /// Whether so much output waits that its source should not be read.
+    pub fn is_congested(&self) -> bool {
+        self.backlog() >= CAPACITY
+    }
+
+    pub fn start_heartbeats(&mut self, seconds: u16) {
+        self.pulse = Pulse::new(seconds, Instant::now());
+    }
+
+    pub fn tick_period(&self) -> Duration {
+        self.pulse.period()
+    }
+
+    /// A peer that is not being read cannot be heard, so its silence is excused.
+    pub fn excuse_silence(&mut self) {
+        self.activity.heard = true;
+    }
+
+    /// Queues a heartbeat when one is due.
+    pub fn tick(&mut self, now: Instant) -> Beat {
+        let activity = Activity { has_backlog: self.backlog() > 0, ..std::mem::take(&mut self.activity) };
+        let beat = self.pulse.tick(now, activity);
+        if beat == Beat::Send {
+            self.output.tail().extend_from_slice(frame::HEARTBEAT);
+        }
+        beat
+    }
+
+    pub async fn fill(&mut self) -> io::Result<()> {
+        poll_fn(|cx| self.poll_fill(cx)).await
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
+    pub fn send(&mut self, method: connection::AMQPMethod) -> Result<(), Malformed> {
+        method::encode(self.output.tail(), 0, &AMQPClass::Connection(method))
+    }
+
+    /// Flushes, then waits for the next method of a handshake.
+    pub async fn receive(&mut self) -> Result<connection::AMQPMethod, HandshakeError> {
+        self.flush().await?;
+        loop {
+            let split = Frame::split(self.input.pending(), MAX_HANDSHAKE_PAYLOAD);
+            let Some(frame) = split.map_err(|error| HandshakeError::Refused(error.into()))? else {
+                self.fill().await?;
+                continue;
+            };
+            let received = (frame.kind != Kind::Heartbeat).then(|| handshake_method(frame));
+            self.input.consume(frame.bytes.len());
+            if let Some(received) = received {
+                return received;
+            }
+        }
+    }
+
+    /// Sends what is pending, and reads until the peer has closed too: closing with unread input
+    /// resets the connection, and the peer could lose our last words.
+    pub async fn finish(mut self) {
+        let _gone_either_way = timeout(LINGER, async {
+            self.flush().await?;
+            // A client that meets the end of the stream before it has answered a close may report that instead.
+            if timeout(LINGER / 3, self.discard_input()).await.is_err() {
+                self.stream.shutdown().await?;
+            }
+            self.discard_input().await
+        })
+        .await;
+    }
+
+    async fn discard_input(&mut self) -> io::Result<u64> {
+        tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await
+    }
+
+    /// Closes a connection that carries no channels.
+    pub async fn close(mut self, reason: &Close) {
+        reason.put(self.output.tail(), 0);
+        if !matches!(timeout(LINGER, self.receive()).await, Ok(Ok(connection::AMQPMethod::CloseOk(_)))) {
+            self.finish().await;
+        }
+    }
+}
+
+fn handshake_method(frame: Frame<'_>) -> Result<connection::AMQPMethod, HandshakeError> {
+    let unexpected = || HandshakeError::unexpected("a connection method");
+    if (frame.kind, frame.channel) != (Kind::Method, 0) {
+        return Err(unexpected());
+    }
+    let method = Method::parse(frame.payload())?;
+    if method.id == MethodId::CONNECTION_CLOSE {
+        return Err(HandshakeError::Closed(Close::parse(method.arguments)?));
+    }
+    match method::decode(frame.payload())? {
+        AMQPClass::Connection(method) => Ok(method),
+        _ => Err(unexpected()),
+    }
+}

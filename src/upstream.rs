@@ -1,0 +1,20 @@
+//! The way to the brokers: dialing, shared links, and keeping track of what is unconfirmed.
+
+mod budget;
+mod delivery;
+pub mod dial;
+mod fingerprint;
+mod in_flight;
+mod lanes;
+mod link;
+mod probe;
+mod stdout;
+mod window;
+
+pub use budget::{Budget, Charge};
+pub use delivery::{Answer, Failure, Parcel, Reply, Ticket};
+pub use fingerprint::Fingerprint;
+pub use in_flight::{Attribution, InFlight};
+pub use link::{Link, LinkKey, Links};
+pub use probe::Probes;
+pub use window::Window;

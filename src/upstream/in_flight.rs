@@ -1,0 +1,185 @@
+//! The deliveries on one broker channel that await their fate, and which of them a return is for.
+//!
+//! Returns come in the order of the publishes, so a return belongs to the first delivery that it fits.
+//! Where a fingerprint cannot tell two deliveries apart although their fates may differ, a *fence*
+//! goes between them: a `channel.flow` that changes nothing. The broker answers it after every earlier
+//! return and before any later one. Nobody waits for it.
+
+use std::collections::VecDeque;
+
+use super::{Fingerprint, Window};
+use crate::wire::method::{self, Confirm, MethodId};
+
+/// How exactly a delivery's return must be recognized.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Attribution {
+    /// It only moves a metric.
+    Watched,
+    /// The publisher will be told.
+    Exact,
+    /// The same, for a message with `BCC`. That decides its route but is missing from its return.
+    Alone,
+}
+
+#[derive(Debug)]
+pub struct InFlight<T, F = ()> {
+    /// The fingerprint is there while the broker may still return the delivery.
+    window: Window<(Option<Fingerprint>, T)>,
+    /// The unanswered fences, each with the last tag before it.
+    fences: VecDeque<(u64, F)>,
+    /// The last tag before the newest answered fence.
+    floor: u64,
+    last_returned: u64,
+    /// Of the deliveries since the newest fence.
+    attribution: Option<Attribution>,
+}
+
+impl<T, F> Default for InFlight<T, F> {
+    fn default() -> Self {
+        Self {
+            window: Window::default(),
+            fences: VecDeque::new(),
+            floor: 0,
+            last_returned: 0,
+            attribution: None,
+        }
+    }
+}
+
+impl<T, F: Default> InFlight<T, F> {
+    /// Call before a mandatory publish is appended to `out`.
+    #[inline]
+    pub fn separate(&mut self, next: Attribution, out: &mut Vec<u8>, channel: u16) {
+        let differs = self.attribution.is_some_and(|last| last != next || next == Attribution::Alone);
+        if differs && !self.window.is_empty() {
+            self.fence(F::default(), out, channel);
+        }
+        self.attribution = Some(next);
+    }
+
+    pub fn fence(&mut self, purpose: F, out: &mut Vec<u8>, channel: u16) {
+        method::put(out, channel, MethodId::FLOW, &[1]);
+        self.note_fence(purpose);
+    }
+
+    /// For a method that someone else sent, and whose answer also follows every earlier return.
+    pub fn note_fence(&mut self, purpose: F) {
+        self.fences.push_back((self.window.last_tag(), purpose));
+        self.attribution = None;
+    }
+
+    /// For a `channel.flow` inside a transaction, where returns wait for the commit. It fences nothing.
+    pub fn note_idle_fence(&mut self, purpose: F) {
+        self.fences.push_back((self.fences.back().map_or(self.floor, |fence| fence.0), purpose));
+    }
+
+    /// The oldest fence was answered. Gives the last tag before it, and its purpose.
+    pub fn pass_fence(&mut self) -> Option<(u64, F)> {
+        self.fences.pop_front().inspect(|fence| self.floor = fence.0)
+    }
+
+    pub fn open_fences(&self) -> usize {
+        self.fences.len()
+    }
+
+    /// A delivery with no fingerprint was not mandatory.
+    #[inline]
+    pub fn push(&mut self, fingerprint: Option<Fingerprint>, value: T) {
+        self.window.push((fingerprint, value));
+    }
+
+    /// The delivery that a return is for. It stays in flight until it is confirmed or taken.
+    pub fn returned(&mut self, returned: Fingerprint) -> Option<(u64, &mut T)> {
+        let ceiling = self.fences.front().map_or(u64::MAX, |fence| fence.0);
+        let find = |after: u64, test: fn(Fingerprint, Fingerprint) -> bool| {
+            let mut candidates = self.window.after(after).take_while(|(tag, _)| *tag <= ceiling);
+            candidates.find(|(_, entry)| entry.0.is_some_and(|sent| test(sent, returned))).map(|(tag, _)| tag)
+        };
+        let resume = self.floor.max(self.last_returned);
+        self.last_returned = find(resume, Fingerprint::fits)
+            .or_else(|| find(self.floor, Fingerprint::fits))
+            .or_else(|| find(resume, Fingerprint::resembles))
+            .or_else(|| find(self.floor, Fingerprint::resembles))?;
+        let (fingerprint, value) = self.window.get_mut(self.last_returned)?;
+        *fingerprint = None;
+        Some((self.last_returned, value))
+    }
+
+    /// Takes the next delivery that `confirm` covers. A range covers only those still open.
+    #[inline]
+    pub fn take_confirmed(&mut self, confirm: Confirm) -> Option<T> {
+        match confirm {
+            Confirm { multiple: true, tag, .. } => self.take_through(tag),
+            Confirm { tag, .. } => self.window.take(tag).map(|entry| entry.1),
+        }
+    }
+
+    /// Takes the oldest delivery, if its tag is at most `tag`.
+    #[inline]
+    pub fn take_through(&mut self, tag: u64) -> Option<T> {
+        self.window.take_through(tag).map(|entry| entry.1)
+    }
+
+    pub fn oldest(&self) -> Option<&T> {
+        self.window.oldest().map(|(_, entry)| &entry.1)
+    }
+
+    pub fn last_tag(&self) -> u64 {
+        self.window.last_tag()
+    }
+
+    pub fn len(&self) -> usize {
+        self.window.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.window.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::header_with;
+    use crate::wire::message::{Head, Message};
+    use crate::wire::method::Address;
+
+    fn print(key: &str, headers: serde_json::Value) -> Fingerprint {
+        let head = Head::new(Address { exchange: b"e", key: key.as_bytes() }, &header_with(&headers));
+        Fingerprint::of_message(&Message { head, body: "same".into() })
+    }
+
+    fn sent(deliveries: &[(Attribution, Fingerprint)]) -> InFlight<()> {
+        let mut in_flight = InFlight::default();
+        for &(attribution, fingerprint) in deliveries {
+            in_flight.separate(attribution, &mut Vec::new(), 1);
+            in_flight.push(Some(fingerprint), ());
+        }
+        in_flight
+    }
+
+    #[test]
+    fn a_return_goes_to_the_delivery_with_the_same_key_and_headers() {
+        let prints = [print("a", json!({})), print("b", json!({"n": 1})), print("b", json!({"n": 2}))];
+        let mut in_flight = sent(&[0, 1, 2, 2].map(|index| (Attribution::Exact, prints[index])));
+        assert_eq!(in_flight.open_fences(), 0);
+        let mut tag = |print| in_flight.returned(print).map(|found| found.0);
+        assert_eq!([tag(prints[2]), tag(prints[2]), tag(print("c", json!({})))], [Some(3), Some(4), None]);
+    }
+
+    #[test]
+    fn a_header_that_the_broker_added_does_not_hide_the_delivery() {
+        let mut in_flight = sent(&["a", "b"].map(|key| (Attribution::Exact, print(key, json!({})))));
+        assert_eq!(in_flight.returned(print("b", json!({"x-routed-by": "node"}))).unwrap().0, 2);
+    }
+
+    #[test]
+    fn messages_that_differ_only_in_bcc_are_told_apart_by_a_fence() {
+        let mut in_flight =
+            sent(&["x", "y"].map(|bcc| (Attribution::Alone, print("a", json!({"BCC": [bcc]})))));
+        assert_eq!(in_flight.pass_fence(), Some((1, ())));
+        assert_eq!(in_flight.returned(print("a", json!({}))).unwrap().0, 2);
+    }
+}

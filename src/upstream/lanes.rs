@@ -1,0 +1,410 @@
+//! A link's protocol state, without its socket.
+//!
+//! A channel error costs the confirms of everything in flight on that channel. So each tenant and
+//! exchange has a channel, a *lane*, of its own, and an exchange is checked before its lane is used.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use amq_protocol::protocol::connection::Tune;
+use smallvec::SmallVec;
+
+use super::{Answer, Attribution, Failure, Fingerprint, InFlight, Parcel};
+use crate::insight::UpstreamMetrics;
+use crate::policy::Refusal;
+use crate::wire::Malformed;
+use crate::wire::command::Command;
+use crate::wire::content::{BCC, ContentHeader};
+use crate::wire::frame::{self, Frame, Kind};
+use crate::wire::message::Assembly;
+use crate::wire::method::{self, Address, Close, Code, Confirm, Method, MethodId};
+
+/// How long an unused lane, and then an unused link, stays open.
+pub const IDLE: Duration = Duration::from_secs(60);
+
+/// A tenant's name, a NUL, and an exchange.
+type LaneKey = SmallVec<[u8; 48]>;
+
+pub struct Lanes {
+    /// By channel number, less one.
+    lanes: Vec<Option<Lane>>,
+    numbers: foldhash::HashMap<LaneKey, usize>,
+    /// Parcels with no lane yet: there is no connection, or it has no channel to spare.
+    unassigned: VecDeque<Pending>,
+    /// The lanes that have something to write.
+    runnable: VecDeque<usize>,
+    connection: Option<Tune>,
+    /// Why nothing can be sent, for the parcels that time out meanwhile.
+    obstacle: Option<String>,
+    outcomes: Outcomes,
+}
+
+struct Lane {
+    key: LaneKey,
+    stage: Stage,
+    waiting: VecDeque<Pending>,
+    sent: InFlight<Pending>,
+    returning: Option<Assembly>,
+    /// Whether the broker has ever confirmed a message here.
+    proven: bool,
+    last_used: Instant,
+}
+
+#[derive(PartialEq, Eq)]
+enum Stage {
+    Opening,
+    Ready,
+    Closing,
+}
+
+struct Pending {
+    parcel: Parcel,
+    deadline: Instant,
+    was_sent: bool,
+    was_returned: bool,
+}
+
+/// How the broker ended the connection.
+pub enum Ended {
+    /// It is shutting down or was told to close. What is unconfirmed can be sent again.
+    Gracefully(Close),
+    /// It objects to something that was sent, which must not be sent again.
+    Objecting(Close),
+}
+
+impl From<Malformed> for Ended {
+    fn from(error: Malformed) -> Self {
+        Self::Objecting(error.into())
+    }
+}
+
+struct Outcomes(UpstreamMetrics);
+
+impl Outcomes {
+    fn confirm(&self, pending: Pending, positive: bool) {
+        let Parcel { reply, message, .. } = pending.parcel;
+        let (counter, answer) = match (positive, pending.was_returned) {
+            (true, false) => (&self.0.confirmed, Answer::Confirmed),
+            (true, true) => (&self.0.returned, Answer::Returned(Box::new(message))),
+            (false, _) => (&self.0.nacked, Answer::Failed(Failure::Nacked.into())),
+        };
+        counter.inc();
+        reply.send(answer);
+    }
+
+    /// For a parcel that the broker cannot have, unless an earlier connection carried it.
+    fn fail(&self, pending: Pending, failure: Failure) {
+        self.0.failed.inc();
+        let failure = if pending.was_sent { Failure::Unknown(failure.to_string()) } else { failure };
+        pending.parcel.reply.send(Answer::Failed(failure.into()));
+    }
+}
+
+impl Lanes {
+    pub fn new(metrics: UpstreamMetrics) -> Self {
+        let (lanes, numbers, unassigned, runnable) = Default::default();
+        Self {
+            lanes,
+            numbers,
+            unassigned,
+            runnable,
+            connection: None,
+            obstacle: None,
+            outcomes: Outcomes(metrics),
+        }
+    }
+
+    pub fn has_parcels(&self) -> bool {
+        !self.unassigned.is_empty() || self.lanes.iter().flatten().any(|lane| !lane.is_empty())
+    }
+
+    pub fn accept(&mut self, parcel: Parcel, now: Instant) {
+        let deadline = now + parcel.timeout;
+        self.unassigned.push_back(Pending { parcel, deadline, was_sent: false, was_returned: false });
+    }
+
+    pub fn connected(&mut self, limits: Tune) {
+        (self.connection, self.obstacle) = (Some(limits), None);
+    }
+
+    /// What was unconfirmed goes back in line, ahead of what came later.
+    pub fn disconnected(&mut self, cause: String) {
+        let mut line = VecDeque::new();
+        for mut lane in self.lanes.drain(..).flatten() {
+            line.extend(lane.take_sent().map(|pending| Pending {
+                was_sent: true,
+                was_returned: false,
+                ..pending
+            }));
+            line.append(&mut lane.waiting);
+        }
+        line.append(&mut self.unassigned);
+        self.numbers.clear();
+        self.runnable.clear();
+        (self.unassigned, self.connection, self.obstacle) = (line, None, Some(cause));
+    }
+
+    pub fn fail_sent(&mut self, cause: &Close) {
+        for pending in self.lanes.iter_mut().flatten().flat_map(Lane::take_sent) {
+            self.outcomes
+                .fail(pending, Failure::Unknown(format!("the broker closed the connection: {cause}")));
+        }
+    }
+
+    pub fn fail_unassigned(&mut self, failure: &Failure) {
+        self.unassigned.drain(..).for_each(|pending| self.outcomes.fail(pending, failure.clone()));
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        let obstacle = self.obstacle.as_deref().unwrap_or("it is not keeping up");
+        let expire_line = |line: &mut VecDeque<Pending>| {
+            for pending in std::mem::take(line) {
+                if pending.deadline > now {
+                    line.push_back(pending);
+                } else {
+                    self.outcomes.fail(
+                        pending,
+                        Failure::Unavailable(format!("the broker is unavailable: {obstacle}")),
+                    );
+                }
+            }
+        };
+        expire_line(&mut self.unassigned);
+        for lane in self.lanes.iter_mut().flatten() {
+            expire_line(&mut lane.waiting);
+            while lane.sent.oldest().is_some_and(|pending| pending.deadline <= now)
+                && let Some(pending) = lane.sent.take_through(u64::MAX)
+            {
+                self.outcomes
+                    .fail(pending, Failure::Unknown("the broker did not confirm the message in time".into()));
+            }
+        }
+    }
+
+    /// Closes the lanes that have long been unused, or every unused one when channels are short.
+    pub fn close_idle(&mut self, now: Instant, out: &mut Vec<u8>) {
+        let channel_max = self.connection.as_ref().map_or(0, |limits| limits.channel_max);
+        let are_short = !self.unassigned.is_empty() && self.numbers.len() >= channel_max.into();
+        for (index, lane) in
+            self.lanes.iter_mut().enumerate().filter_map(|(index, lane)| Some((index, lane.as_mut()?)))
+        {
+            if lane.stage == Stage::Ready && lane.is_empty() && (are_short || now - lane.last_used > IDLE) {
+                Close::new(Code::SUCCESS, "unused").put(out, channel_of(index));
+                lane.stage = Stage::Closing;
+                self.numbers.remove(&lane.key);
+            }
+        }
+    }
+
+    /// Appends what can be sent, until `out` has grown by about `room` bytes.
+    pub fn write(&mut self, now: Instant, out: &mut Vec<u8>, room: usize) {
+        let Some(Tune { channel_max, frame_max, .. }) = self.connection else { return };
+        if self.obstacle.is_some() {
+            return;
+        }
+        for _ in 0..self.unassigned.len() {
+            let Some(pending) = self.unassigned.pop_front() else { break };
+            self.assign(pending, channel_max, now, out);
+        }
+        let full = out.len() + room;
+        while out.len() < full
+            && let Some(index) = self.runnable.pop_front()
+        {
+            let Some(lane) = self.lanes[index].as_mut().filter(|lane| lane.stage == Stage::Ready) else {
+                continue;
+            };
+            while out.len() < full
+                && let Some(pending) = lane.waiting.pop_front()
+            {
+                lane.send(pending, channel_of(index), frame_max as usize, &self.outcomes, out);
+            }
+            if !lane.waiting.is_empty() {
+                self.runnable.push_back(index);
+            }
+        }
+    }
+
+    fn assign(&mut self, pending: Pending, channel_max: u16, now: Instant, out: &mut Vec<u8>) {
+        let exchange = pending.parcel.message.head.address().exchange;
+        let mut key = LaneKey::from_slice(pending.parcel.caller.name.as_bytes());
+        key.push(0);
+        key.extend_from_slice(exchange);
+        let known = self.numbers.get(&key).copied();
+        let index = known.or_else(|| self.lanes.iter().position(Option::is_none)).unwrap_or(self.lanes.len());
+        if index >= channel_max.into() {
+            return self.unassigned.push_back(pending);
+        }
+        self.lanes.resize_with(self.lanes.len().max(index + 1), || None);
+        let lane = self.lanes[index].get_or_insert_with(|| {
+            self.numbers.insert(key.clone(), index);
+            Lane::open(key, exchange, channel_of(index), now, out)
+        });
+        if lane.waiting.is_empty() && lane.stage == Stage::Ready {
+            self.runnable.push_back(index);
+        }
+        lane.last_used = now;
+        lane.waiting.push_back(pending);
+    }
+
+    /// Handles every whole frame in `input`, and returns how many bytes that was.
+    pub fn read(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<usize, Ended> {
+        let mut used = 0;
+        while let Some(frame) = Frame::split(&input[used..], frame::MAX_BROKER_PAYLOAD)
+            .map_err(|error| Ended::Objecting(error.into()))?
+        {
+            used += frame.bytes.len();
+            match (frame.kind, frame.channel) {
+                (Kind::Method, 0) => self.handle_connection_method(Method::parse(frame.payload())?, out)?,
+                (Kind::Heartbeat, _) | (_, 0) => {}
+                (_, channel) => self.handle_lane_frame(usize::from(channel) - 1, frame, out)?,
+            }
+        }
+        Ok(used)
+    }
+
+    fn handle_connection_method(&mut self, method: Method<'_>, out: &mut Vec<u8>) -> Result<(), Ended> {
+        match method.id {
+            MethodId::BLOCKED => {
+                self.obstacle = Some(format!("blocked ({})", crate::key::text(method.leading_name()?)))
+            }
+            MethodId::UNBLOCKED => self.obstacle = None,
+            MethodId::CONNECTION_CLOSE => {
+                Close::put_ok(out, 0);
+                let close = Close::parse(method.arguments)?;
+                return Err(if close.is(Code::CONNECTION_FORCED) {
+                    Ended::Gracefully(close)
+                } else {
+                    Ended::Objecting(close)
+                });
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn handle_lane_frame(
+        &mut self,
+        index: usize,
+        frame: Frame<'_>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        let Some(Some(lane)) = self.lanes.get_mut(index) else { return Ok(()) };
+        if frame.kind != Kind::Method {
+            return lane.handle_return_content(frame);
+        }
+        let method = Method::parse(frame.payload())?;
+        match method.id {
+            MethodId::ACK | MethodId::NACK => {
+                let confirm = Confirm::parse(method)?;
+                lane.proven = true;
+                while let Some(pending) = lane.sent.take_confirmed(confirm) {
+                    self.outcomes.confirm(pending, confirm.positive);
+                }
+            }
+            MethodId::RETURN => lane.returning = Some(Assembly::new(Address::of_return(method.arguments)?)),
+            MethodId::FLOW_OK => drop(lane.sent.pass_fence()),
+            id if id == lane.last_opening_reply() && lane.stage == Stage::Opening => {
+                lane.stage = Stage::Ready;
+                self.runnable.push_back(index);
+            }
+            MethodId::CHANNEL_CLOSE_OK if lane.stage == Stage::Closing => self.lanes[index] = None,
+            MethodId::CHANNEL_CLOSE => {
+                Close::put_ok(out, frame.channel);
+                if lane.stage != Stage::Closing {
+                    lane.settle_closed(&Close::parse(method.arguments)?, &self.outcomes);
+                    lane.waiting.append(&mut self.unassigned);
+                    self.unassigned = std::mem::take(&mut lane.waiting);
+                    self.numbers.remove(&lane.key);
+                    self.lanes[index] = None;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn channel_of(index: usize) -> u16 {
+    index as u16 + 1
+}
+
+impl Lane {
+    fn open(key: LaneKey, exchange: &[u8], channel: u16, now: Instant, out: &mut Vec<u8>) -> Self {
+        method::put(out, channel, MethodId::CHANNEL_OPEN, &[0]);
+        method::put(out, channel, MethodId::CONFIRM_SELECT, &[0]);
+        if !exchange.is_empty() {
+            Command::exchange_check(exchange).put(out, channel);
+        }
+        let (waiting, sent) = Default::default();
+        Self { key, stage: Stage::Opening, waiting, sent, returning: None, proven: false, last_used: now }
+    }
+
+    /// The default exchange always exists, and the broker refuses to be asked.
+    fn last_opening_reply(&self) -> MethodId {
+        let is_default = self.key.iter().position(|&byte| byte == 0) == Some(self.key.len() - 1);
+        if is_default { MethodId::CONFIRM_SELECT_OK } else { MethodId::EXCHANGE_DECLARE_OK }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.sent.is_empty()
+    }
+
+    fn take_sent(&mut self) -> impl Iterator<Item = Pending> {
+        std::iter::from_fn(|| self.sent.take_through(u64::MAX))
+    }
+
+    fn send(
+        &mut self,
+        pending: Pending,
+        channel: u16,
+        frame_max: usize,
+        outcomes: &Outcomes,
+        out: &mut Vec<u8>,
+    ) {
+        let Parcel { message, mandatory, .. } = &pending.parcel;
+        let (size, limit) = (message.head.header().len(), frame_max - frame::OVERHEAD);
+        if size > limit {
+            let refusal = Close::new(Code::PRECONDITION_FAILED, Refusal::HeaderTooLarge { size, limit });
+            return outcomes.fail(pending, Failure::Refused(refusal));
+        }
+        if pending.was_sent {
+            outcomes.0.resends.inc();
+        }
+        if *mandatory {
+            let has_bcc =
+                ContentHeader::parse(message.head.header()).is_ok_and(|header| header.copies(BCC).is_some());
+            self.sent.separate(if has_bcc { Attribution::Alone } else { Attribution::Exact }, out, channel);
+        }
+        message.put_publish(out, channel, *mandatory, frame_max);
+        self.sent.push(mandatory.then(|| Fingerprint::of_message(message)), pending);
+    }
+
+    fn handle_return_content(&mut self, frame: Frame<'_>) -> Result<(), Malformed> {
+        let mut assembly = self.returning.take().ok_or(Malformed("content without a return"))?;
+        if !assembly.push(frame)? {
+            self.returning = Some(assembly);
+        } else if let Some((_, pending)) = self.sent.returned(Fingerprint::of_message(&assembly.finish())) {
+            pending.was_returned = true;
+        }
+        Ok(())
+    }
+
+    /// The broker closed the channel. What was never sent stays in `waiting`, to be tried on a new one.
+    fn settle_closed(&mut self, close: &Close, outcomes: &Outcomes) {
+        let refused = Failure::Refused(close.clone());
+        if self.stage == Stage::Opening {
+            return self.waiting.drain(..).for_each(|pending| outcomes.fail(pending, refused.clone()));
+        }
+        let bars_exchange = ["cannot publish to internal exchange", "access to exchange"];
+        let none_arrived = !self.proven && bars_exchange.iter().any(|words| close.text.contains(words));
+        let failure = if none_arrived || (self.sent.len() == 1 && close.cause == MethodId::PUBLISH) {
+            refused
+        } else {
+            Failure::Unknown(format!(
+                "the broker closed the channel with {}, before it confirmed",
+                close.code
+            ))
+        };
+        self.take_sent().for_each(|pending| outcomes.fail(pending, failure.clone()));
+    }
+}

@@ -1,0 +1,277 @@
+//! Links: keyway's own confirm-mode connections, one for each upstream and login, shared by many publishers.
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Interval, MissedTickBehavior};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::dial::{self, DialError};
+use super::lanes::{Ended, IDLE, Lanes};
+use super::{Failure, Parcel};
+use crate::config::Upstream;
+use crate::insight::Insight;
+use crate::net::{Beat, Socket};
+use crate::wire::handshake::Login;
+use crate::wire::method::{Close, Code};
+
+/// Links for logins that clients bring along. Those with keyway's own login are bounded by the rules.
+const MAX_LINKS: usize = 1024;
+const TICK: Duration = Duration::from_millis(100);
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+/// How much is encoded for one write.
+const WRITE_BYTES: usize = 192 << 10;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct LinkKey {
+    pub upstream: Arc<Upstream>,
+    pub login: Login,
+    pub vhost: String,
+}
+
+enum Request {
+    Deliver(Parcel),
+    Verify(oneshot::Sender<Result<(), Failure>>),
+}
+
+/// A handle. The link lives while there is one, but holds a connection only while it is used.
+#[derive(Clone)]
+pub struct Link {
+    /// Parcels are bounded by their charges on the budget, and verifications by the open requests.
+    requests: mpsc::UnboundedSender<Request>,
+    is_connected: Arc<AtomicBool>,
+}
+
+impl Link {
+    pub fn send(&self, parcel: Parcel) {
+        if let Err(mpsc::error::SendError(Request::Deliver(parcel))) =
+            self.requests.send(Request::Deliver(parcel))
+        {
+            parcel.reply.send(super::Answer::Failed(shutting_down().into()));
+        }
+    }
+
+    /// Whether the broker accepts the link's login.
+    pub async fn verify(&self) -> Result<(), Failure> {
+        if self.is_connected.load(Relaxed) {
+            return Ok(());
+        }
+        let (sender, verdict) = oneshot::channel();
+        drop(self.requests.send(Request::Verify(sender)));
+        verdict.await.unwrap_or_else(|_| Err(shutting_down()))
+    }
+}
+
+fn shutting_down() -> Failure {
+    Failure::Unavailable("keyway is shutting down".into())
+}
+
+pub struct Links {
+    open: Mutex<HashMap<LinkKey, Link>>,
+    insight: Arc<Insight>,
+    tasks: TaskTracker,
+    closing: CancellationToken,
+}
+
+impl Links {
+    pub fn new(insight: Arc<Insight>) -> Arc<Self> {
+        Arc::new(Self {
+            open: Mutex::default(),
+            insight,
+            tasks: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<LinkKey, Link>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn get(self: &Arc<Self>, key: LinkKey) -> Result<Link, Failure> {
+        let mut open = self.lock();
+        if let Some(link) = open.get(&key) {
+            return Ok(link.clone());
+        }
+        if open.len() >= MAX_LINKS && key.upstream.login.as_ref() != Some(&key.login) {
+            return Err(Failure::Unavailable(format!("keyway already has links for {MAX_LINKS} logins")));
+        }
+        let (sender, requests) = mpsc::unbounded_channel();
+        let link = Link { requests: sender, is_connected: Arc::default() };
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let task = Task {
+            lanes: Lanes::new(self.insight.health.upstream(&key.upstream.name)),
+            links: self.clone(),
+            key: key.clone(),
+            is_connected: link.is_connected.clone(),
+            verifications: Vec::new(),
+            inbox: Vec::new(),
+            last_request: Instant::now(),
+            requests,
+            ticks,
+        };
+        self.tasks.spawn(task.run());
+        open.insert(key, link.clone());
+        Ok(link)
+    }
+
+    /// Ends once every link has settled its parcels and closed.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+struct Task {
+    links: Arc<Links>,
+    key: LinkKey,
+    requests: mpsc::UnboundedReceiver<Request>,
+    inbox: Vec<Request>,
+    is_connected: Arc<AtomicBool>,
+    verifications: Vec<oneshot::Sender<Result<(), Failure>>>,
+    lanes: Lanes,
+    ticks: Interval,
+    last_request: Instant,
+}
+
+impl Task {
+    async fn run(mut self) {
+        let mut backoff = FIRST_BACKOFF;
+        while poll_fn(|cx| self.poll_demand(cx)).await {
+            let LinkKey { upstream, login, vhost } = self.key.clone();
+            let dial = async { dial::greet(&upstream).await?.open_own(&login, &vhost, "link").await };
+            let started = Instant::now();
+            let cause = match self.meanwhile(dial).await {
+                Ok((mut socket, limits)) => {
+                    self.lanes.connected(limits);
+                    self.is_connected.store(true, Relaxed);
+                    let lost = poll_fn(|cx| self.poll_connection(&mut socket, cx)).await;
+                    self.is_connected.store(false, Relaxed);
+                    let Err(cause) = lost else {
+                        self.lanes.disconnected("it is being dialed".into());
+                        self.links
+                            .tasks
+                            .spawn(async { socket.close(&Close::new(Code::SUCCESS, "unused")).await });
+                        continue;
+                    };
+                    tracing::warn!(upstream = upstream.name, cause, "link lost");
+                    tokio::spawn(socket.finish());
+                    cause
+                }
+                Err(DialError::Refused(close)) => {
+                    tracing::warn!(
+                        upstream = upstream.name,
+                        user = login.user,
+                        cause = close.text,
+                        "link refused"
+                    );
+                    let failure = Failure::Login(close);
+                    self.lanes.fail_unassigned(&failure);
+                    self.answer_verifications(Err(failure));
+                    continue;
+                }
+                Err(DialError::Unreachable(cause)) => {
+                    self.answer_verifications(Err(Failure::Unavailable(format!(
+                        "the broker is unavailable: {cause}"
+                    ))));
+                    cause
+                }
+            };
+            self.lanes.disconnected(cause);
+            backoff =
+                if started.elapsed() > IDLE { FIRST_BACKOFF } else { (2 * backoff).min(LONGEST_BACKOFF) };
+            self.meanwhile(tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0))).await;
+        }
+    }
+
+    fn answer_verifications(&mut self, verdict: Result<(), Failure>) {
+        self.verifications.drain(..).for_each(|waiter| drop(waiter.send(verdict.clone())));
+    }
+
+    /// Takes in requests and times parcels out. Returns the time, if a tick has passed.
+    fn poll_requests(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
+        while let Poll::Ready(1..) = self.requests.poll_recv_many(cx, &mut self.inbox, 256) {
+            self.last_request = Instant::now();
+            for request in self.inbox.drain(..) {
+                match request {
+                    Request::Deliver(parcel) => self.lanes.accept(parcel, self.last_request),
+                    Request::Verify(waiter) => self.verifications.push(waiter),
+                }
+            }
+        }
+        let mut ticked = None;
+        while self.ticks.poll_tick(cx).is_ready() {
+            self.lanes.expire(*ticked.insert(Instant::now()));
+        }
+        ticked
+    }
+
+    async fn meanwhile<T>(&mut self, step: impl Future<Output = T>) -> T {
+        let mut step = pin!(step);
+        poll_fn(|cx| {
+            self.poll_requests(cx);
+            step.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    /// True when there is a reason to connect, and false when the link has ended.
+    fn poll_demand(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        self.poll_requests(cx);
+        if self.lanes.has_parcels() || !self.verifications.is_empty() {
+            return Poll::Ready(true);
+        }
+        // Under the lock, nobody can get a new handle.
+        let mut open = self.links.lock();
+        let is_unwanted = self.requests.sender_strong_count() == 1 || self.links.closing.is_cancelled();
+        if !(is_unwanted && self.requests.is_empty()) {
+            return Poll::Pending;
+        }
+        open.remove(&self.key);
+        Poll::Ready(false)
+    }
+
+    /// Ends well when the connection is no longer needed, and otherwise with the cause of its loss.
+    fn poll_connection(&mut self, socket: &mut Socket, cx: &mut Context<'_>) -> Poll<Result<(), String>> {
+        loop {
+            if let Some(now) = self.poll_requests(cx) {
+                if socket.tick(now) == Beat::Silent {
+                    return Poll::Ready(Err("the broker missed its heartbeats".into()));
+                }
+                if !self.lanes.has_parcels()
+                    && (now - self.last_request > IDLE || self.links.closing.is_cancelled())
+                {
+                    return Poll::Ready(Ok(()));
+                }
+                self.lanes.close_idle(now, socket.output.tail());
+            }
+            self.answer_verifications(Ok(()));
+
+            let has_read = socket.poll_fill(cx).map_err(|error| error.to_string())?.is_ready();
+            match self.lanes.read(socket.input.pending(), socket.output.tail()) {
+                Ok(used) => socket.input.consume(used),
+                Err(Ended::Gracefully(close)) => return Poll::Ready(Err(close.to_string())),
+                Err(Ended::Objecting(close)) => {
+                    self.lanes.fail_sent(&close);
+                    return Poll::Ready(Err(format!("the connection ended with error {}", close.code)));
+                }
+            }
+            let (backlog, room) = (socket.backlog(), WRITE_BYTES.saturating_sub(socket.backlog()));
+            self.lanes.write(self.last_request, socket.output.tail(), room);
+            let has_more = socket.backlog() - backlog >= room;
+            let is_flushed = socket.poll_flush(cx).map_err(|error| error.to_string())?.is_ready();
+            if !(has_read || (has_more && is_flushed)) {
+                return Poll::Pending;
+            }
+        }
+    }
+}

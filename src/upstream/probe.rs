@@ -1,0 +1,135 @@
+//! Whether each upstream answers, and what it says about itself.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use amq_protocol::types::FieldTable;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::dial;
+use crate::config::Upstream;
+use crate::insight::Insight;
+use crate::net::{Beat, Socket};
+use crate::wire::method::Close;
+
+const RETRY: Duration = Duration::from_secs(1);
+/// A broker that keyway has no login for is knocked at every second, and made to speak this often.
+const KNOCKS_PER_GREETING: usize = 60;
+
+pub struct Probes {
+    insight: Arc<Insight>,
+    running: Mutex<HashMap<String, (Arc<Probe>, AbortOnDropHandle<()>)>>,
+}
+
+struct Probe {
+    upstream: Arc<Upstream>,
+    insight: Arc<Insight>,
+    status: Mutex<Status>,
+}
+
+#[derive(Clone, Default)]
+struct Status {
+    /// `None` until the first try has ended.
+    health: Option<Result<(), String>>,
+    server_properties: Option<FieldTable>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Probes {
+    pub fn new(insight: Arc<Insight>) -> Self {
+        Self { insight, running: Mutex::default() }
+    }
+
+    /// Probes exactly these. An unchanged upstream keeps its probe, and a changed one its last status.
+    pub fn watch<'a>(&self, upstreams: impl Iterator<Item = &'a Arc<Upstream>>) {
+        let mut running = lock(&self.running);
+        let mut old = std::mem::take(&mut *running);
+        for upstream in upstreams {
+            let entry = match old.remove(&upstream.name) {
+                Some(entry) if entry.0.upstream == *upstream => entry,
+                changed => {
+                    let status =
+                        Mutex::new(changed.map(|entry| lock(&entry.0.status).clone()).unwrap_or_default());
+                    let probe =
+                        Arc::new(Probe { upstream: upstream.clone(), insight: self.insight.clone(), status });
+                    (probe.clone(), AbortOnDropHandle::new(tokio::spawn(probe.run())))
+                }
+            };
+            running.insert(upstream.name.clone(), entry);
+        }
+        old.keys().for_each(|name| self.insight.health.set_upstream_up(name, None));
+    }
+
+    fn status<T>(&self, name: &str, read: impl FnOnce(&Status) -> Option<T>) -> Option<T> {
+        lock(&self.running).get(name).and_then(|entry| read(&lock(&entry.0.status)))
+    }
+
+    /// The error says why the upstream is down.
+    pub fn health(&self, name: &str) -> Result<(), String> {
+        self.status(name, |status| status.health.clone()).unwrap_or_else(|| Err("not reached yet".into()))
+    }
+
+    pub fn server_properties(&self, name: &str) -> Option<FieldTable> {
+        self.status(name, |status| status.server_properties.clone())
+    }
+}
+
+impl Probe {
+    async fn run(self: Arc<Self>) {
+        loop {
+            if let Err(error) = self.observe().await {
+                self.report(Err(error.to_string()));
+                tokio::time::sleep(RETRY).await;
+            }
+        }
+    }
+
+    /// Ends when it is time to look again. Only a failed dial means that the whole upstream is down.
+    async fn observe(&self) -> Result<(), dial::DialError> {
+        let broker = dial::greet(&self.upstream).await?;
+        lock(&self.status).server_properties = Some(broker.server_properties.clone());
+        if let Some(login) = &self.upstream.login {
+            let (socket, _) = broker.open_own(login, &self.upstream.vhost, "probe").await?;
+            self.report(Ok(()));
+            tokio::join!(stay_connected(socket), tokio::time::sleep(RETRY));
+            return Ok(());
+        }
+        let endpoint = broker.endpoint().clone();
+        drop(broker);
+        self.report(Ok(()));
+        for _ in 0..KNOCKS_PER_GREETING {
+            tokio::time::sleep(RETRY).await;
+            if !dial::knock(&endpoint).await {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn report(&self, health: Result<(), String>) {
+        let upstream = &self.upstream.name;
+        self.insight.health.set_upstream_up(upstream, Some(health.is_ok()));
+        if lock(&self.status).health.replace(health.clone()).as_ref() != Some(&health) {
+            match health {
+                Ok(()) => tracing::info!(upstream, "upstream is up"),
+                Err(cause) => tracing::warn!(upstream, cause, "upstream is down"),
+            }
+        }
+    }
+}
+
+async fn stay_connected(mut socket: Socket) {
+    let mut ticks = tokio::time::interval(socket.tick_period());
+    loop {
+        tokio::select! {
+            _ = ticks.tick() => if socket.tick(Instant::now()) == Beat::Silent { return },
+            received = socket.receive() => if received.is_err() { break },
+        }
+    }
+    Close::put_ok(socket.output.tail(), 0);
+    socket.finish().await;
+}
