@@ -1,12 +1,18 @@
 //! A routing sidecar for RabbitMQ. `ARCHITECTURE.md` explains how the modules fit together.
 
+mod admin;
+mod amqp;
+mod app;
+pub mod cli;
 pub mod config;
-pub mod insight;
+mod http;
+mod insight;
 pub mod key;
 pub mod matcher;
-pub mod net;
+mod net;
 pub mod policy;
+mod publish;
 #[cfg(test)]
 mod testing;
-pub mod upstream;
+mod upstream;
 pub mod wire;

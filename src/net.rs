@@ -5,5 +5,5 @@ mod buffer;
 mod pulse;
 mod socket;
 
-pub use pulse::{Beat, Pulse};
+pub use pulse::Beat;
 pub use socket::{HandshakeError, Socket};

@@ -35,6 +35,12 @@ pub enum Endpoint {
     Stdout,
 }
 
+impl Endpoint {
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        self.to_string() == other.to_string()
+    }
+}
+
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -2,6 +2,8 @@
 
 use smallvec::SmallVec;
 
+use crate::wire::MAX_SHORT_STRING;
+
 /// Stands for every value that did not get a series of its own.
 pub const OTHER: &str = "__other__";
 
@@ -20,6 +22,7 @@ impl Labels {
 
     /// Control characters and bytes that are not UTF-8 become U+FFFD here, before series are told apart.
     pub fn push(&mut self, value: &[u8]) {
+        let value = &value[..value.len().min(MAX_SHORT_STRING)];
         if value.iter().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~')) {
             self.0.extend_from_slice(value);
         } else {

@@ -166,6 +166,11 @@ impl Socket {
         .await;
     }
 
+    /// For a peer that has nothing more to say.
+    pub async fn flush_and_close(mut self) {
+        let _gone_either_way = timeout(LINGER, self.flush()).await;
+    }
+
     async fn discard_input(&mut self) -> io::Result<u64> {
         tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await
     }

@@ -109,9 +109,8 @@ impl Snapshot {
         let judged = Copies::of(header).and_then(|sent| {
             let copies = sent.map(|key| normalizer.apply(key));
             let keys = std::iter::once(&decision.key[..]).chain(copies.iter());
-            if decision.key.len() > MAX_SHORT_STRING {
-                return Err(Refusal::KeyTooLong(decision.key.len()));
-            }
+            check_length(address.key)?;
+            check_length(&decision.key)?;
             keys.clone().try_for_each(|key| authorize(caller, address.exchange, key, scratch))?;
             let delivery = |upstream, exchange: &[u8]| Delivery {
                 upstream,
@@ -134,6 +133,10 @@ impl Snapshot {
         });
         decision.refusal = judged.err().map(Box::new);
     }
+}
+
+fn check_length(key: &[u8]) -> Result<(), Refusal> {
+    if key.len() > MAX_SHORT_STRING { Err(Refusal::KeyTooLong(key.len())) } else { Ok(()) }
 }
 
 fn authorize(caller: &Caller, exchange: &[u8], key: &[u8], scratch: &mut Scratch) -> Result<(), Refusal> {

@@ -10,7 +10,7 @@ pub enum Refusal {
     KeyTooLong(usize),
     #[error("message size {size} is larger than configured max size {limit}")]
     TooLarge { size: u64, limit: usize },
-    #[error("the message's properties take {size} bytes, and a frame holds {limit}")]
+    #[error("the size of the properties, {size}, is larger than the {limit} bytes that a frame holds")]
     HeaderTooLarge { size: usize, limit: usize },
     #[error("user_id property set to '{claimed}' but authenticated user was '{login}'")]
     ForgedUser { claimed: String, login: String },

@@ -58,6 +58,18 @@ impl Budget {
     }
 }
 
+impl Charge {
+    /// Whether the others leave room. A message that is larger than the whole budget can still pass alone.
+    pub fn may_grow(&self) -> bool {
+        self.budget.used.load(SeqCst) - self.bytes < self.budget.limit.load(SeqCst)
+    }
+
+    pub fn grow(&mut self, bytes: usize) {
+        self.budget.used.fetch_add(bytes, SeqCst);
+        self.bytes += bytes;
+    }
+}
+
 impl Drop for Charge {
     fn drop(&mut self) {
         let before = self.budget.used.fetch_sub(self.bytes, SeqCst);

@@ -20,7 +20,7 @@ pub struct Parcel {
     pub timeout: Duration,
     pub reply: Reply,
     /// Shared by the copies of one message, as its body is.
-    pub charge: Arc<Charge>,
+    pub _charge: Arc<Charge>,
 }
 
 #[derive(Debug)]

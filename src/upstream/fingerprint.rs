@@ -26,7 +26,8 @@ impl Fingerprint {
     }
 
     /// Leaves out what RabbitMQ changes: it sorts the headers, removes `BCC` and fills in `reply_to`.
-    pub fn with_header(self, header: &ContentHeader<'_>) -> Self {
+    pub fn with_header(self, payload: &[u8]) -> Self {
+        let Ok(header) = ContentHeader::parse(payload) else { return self };
         let properties = header.properties();
         let fixed = properties
             .iter()
@@ -43,7 +44,7 @@ impl Fingerprint {
             body: HASHER.hash_one(&message.body[..]) as u32 | 1,
             ..Self::of_address(message.head.address())
         };
-        ContentHeader::parse(message.head.header()).map_or(partial, |header| partial.with_header(&header))
+        partial.with_header(message.head.header())
     }
 
     /// Whether `returned` can be this message, with properties that a broker's interceptor changed.

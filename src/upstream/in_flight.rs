@@ -89,7 +89,8 @@ impl<T, F: Default> InFlight<T, F> {
     }
 
     /// The delivery that a return is for. It stays in flight until it is confirmed or taken.
-    pub fn returned(&mut self, returned: Fingerprint) -> Option<(u64, &mut T)> {
+    /// `queued` is shown the mandatory ones before it, which the broker has evidently routed.
+    pub fn returned(&mut self, returned: Fingerprint, queued: impl FnMut(&T)) -> Option<(u64, &mut T)> {
         let ceiling = self.fences.front().map_or(u64::MAX, |fence| fence.0);
         let find = |after: u64, test: fn(Fingerprint, Fingerprint) -> bool| {
             let mut candidates = self.window.after(after).take_while(|(tag, _)| *tag <= ceiling);
@@ -100,6 +101,8 @@ impl<T, F: Default> InFlight<T, F> {
             .or_else(|| find(self.floor, Fingerprint::fits))
             .or_else(|| find(resume, Fingerprint::resembles))
             .or_else(|| find(self.floor, Fingerprint::resembles))?;
+        let passed = self.window.after(resume).take_while(|(tag, _)| *tag < self.last_returned);
+        passed.filter_map(|(_, (fingerprint, value))| fingerprint.and(Some(value))).for_each(queued);
         let (fingerprint, value) = self.window.get_mut(self.last_returned)?;
         *fingerprint = None;
         Some((self.last_returned, value))
@@ -165,14 +168,14 @@ mod tests {
         let prints = [print("a", json!({})), print("b", json!({"n": 1})), print("b", json!({"n": 2}))];
         let mut in_flight = sent(&[0, 1, 2, 2].map(|index| (Attribution::Exact, prints[index])));
         assert_eq!(in_flight.open_fences(), 0);
-        let mut tag = |print| in_flight.returned(print).map(|found| found.0);
+        let mut tag = |print| in_flight.returned(print, |()| {}).map(|found| found.0);
         assert_eq!([tag(prints[2]), tag(prints[2]), tag(print("c", json!({})))], [Some(3), Some(4), None]);
     }
 
     #[test]
     fn a_header_that_the_broker_added_does_not_hide_the_delivery() {
         let mut in_flight = sent(&["a", "b"].map(|key| (Attribution::Exact, print(key, json!({})))));
-        assert_eq!(in_flight.returned(print("b", json!({"x-routed-by": "node"}))).unwrap().0, 2);
+        assert_eq!(in_flight.returned(print("b", json!({"x-routed-by": "node"})), |()| {}).unwrap().0, 2);
     }
 
     #[test]
@@ -180,6 +183,6 @@ mod tests {
         let mut in_flight =
             sent(&["x", "y"].map(|bcc| (Attribution::Alone, print("a", json!({"BCC": [bcc]})))));
         assert_eq!(in_flight.pass_fence(), Some((1, ())));
-        assert_eq!(in_flight.returned(print("a", json!({}))).unwrap().0, 2);
+        assert_eq!(in_flight.returned(print("a", json!({})), |()| {}).unwrap().0, 2);
     }
 }

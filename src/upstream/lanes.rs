@@ -83,13 +83,15 @@ struct Outcomes(UpstreamMetrics);
 impl Outcomes {
     fn confirm(&self, pending: Pending, positive: bool) {
         let Parcel { reply, message, .. } = pending.parcel;
-        let (counter, answer) = match (positive, pending.was_returned) {
-            (true, false) => (&self.0.confirmed, Answer::Confirmed),
-            (true, true) => (&self.0.returned, Answer::Returned(Box::new(message))),
-            (false, _) => (&self.0.nacked, Answer::Failed(Failure::Nacked.into())),
-        };
-        counter.inc();
-        reply.send(answer);
+        if positive { &self.0.confirmed } else { &self.0.nacked }.inc();
+        reply.send(match (positive, pending.was_returned) {
+            (true, false) => Answer::Confirmed,
+            (true, true) => {
+                self.0.returned.inc();
+                Answer::Returned(Box::new(message))
+            }
+            (false, _) => Answer::Failed(Failure::Nacked.into()),
+        });
     }
 
     /// For a parcel that the broker cannot have, unless an earlier connection carried it.
@@ -383,7 +385,9 @@ impl Lane {
         let mut assembly = self.returning.take().ok_or(Malformed("content without a return"))?;
         if !assembly.push(frame)? {
             self.returning = Some(assembly);
-        } else if let Some((_, pending)) = self.sent.returned(Fingerprint::of_message(&assembly.finish())) {
+        } else if let Some((_, pending)) =
+            self.sent.returned(Fingerprint::of_message(&assembly.finish()), |_| {})
+        {
             pending.was_returned = true;
         }
         Ok(())

@@ -164,7 +164,7 @@ impl Task {
                         continue;
                     };
                     tracing::warn!(upstream = upstream.name, cause, "link lost");
-                    tokio::spawn(socket.finish());
+                    tokio::spawn(socket.flush_and_close());
                     cause
                 }
                 Err(DialError::Refused(close)) => {

@@ -19,8 +19,10 @@ const KNOCKS_PER_GREETING: usize = 60;
 
 pub struct Probes {
     insight: Arc<Insight>,
-    running: Mutex<HashMap<String, (Arc<Probe>, AbortOnDropHandle<()>)>>,
+    running: Mutex<HashMap<String, Running>>,
 }
+
+type Running = (Arc<Probe>, AbortOnDropHandle<()>);
 
 struct Probe {
     upstream: Arc<Upstream>,
@@ -131,5 +133,5 @@ async fn stay_connected(mut socket: Socket) {
         }
     }
     Close::put_ok(socket.output.tail(), 0);
-    socket.finish().await;
+    socket.flush_and_close().await;
 }

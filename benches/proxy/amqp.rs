@@ -1,0 +1,46 @@
+//! A blocking socket that reads frames in place, so that the load and the sink stay cheap.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use amq_protocol::protocol::{AMQPClass, connection};
+use keyway::wire::frame::Frame;
+use keyway::wire::method;
+
+pub const FRAME_MAX: usize = 128 << 10;
+
+pub struct Peer {
+    pub stream: TcpStream,
+    input: Vec<u8>,
+    filled: usize,
+    pub output: Vec<u8>,
+}
+
+impl Peer {
+    pub fn new(stream: TcpStream) -> Self {
+        stream.set_nodelay(true).unwrap();
+        Self { stream, input: vec![0; 1 << 20], filled: 0, output: Vec::new() }
+    }
+
+    pub fn flush(&mut self) {
+        self.stream.write_all(&self.output).unwrap();
+        self.output.clear();
+    }
+
+    /// Reads once, and hands each whole frame to `handle` with the output. False at the end of the stream.
+    pub fn read(&mut self, mut handle: impl FnMut(Frame<'_>, &mut Vec<u8>)) -> bool {
+        let Ok(count @ 1..) = self.stream.read(&mut self.input[self.filled..]) else { return false };
+        let (end, mut used) = (self.filled + count, 0);
+        while let Some(frame) = Frame::split(&self.input[used..end], FRAME_MAX).unwrap() {
+            used += frame.bytes.len();
+            handle(frame, &mut self.output);
+        }
+        self.input.copy_within(used..end, 0);
+        self.filled = end - used;
+        true
+    }
+}
+
+pub fn put_connection_method(out: &mut Vec<u8>, method: connection::AMQPMethod) {
+    method::encode(out, 0, &AMQPClass::Connection(method)).unwrap();
+}

@@ -1,0 +1,33 @@
+//! The AMQP listener. Each client gets a connection of its own to its home broker.
+
+mod channel;
+mod closing;
+mod context;
+mod greeting;
+mod relay;
+mod session;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::net::TcpStream;
+
+use crate::net::{HandshakeError, Socket};
+use crate::publish::Hub;
+
+/// Serves one client until its connection and the one to its broker are both closed.
+pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr) {
+    let mut client = Socket::new(stream);
+    // Boxed, so that an open connection does not carry the handshake's state around.
+    match Box::pin(greeting::greet(&hub, &mut client, peer.ip())).await {
+        Ok((broker, session)) => relay::run(hub, client, broker, session).await,
+        Err(HandshakeError::Refused(close)) => {
+            tracing::warn!(%peer, cause = close.text, "client turned away");
+            Box::pin(client.close(&close)).await;
+        }
+        Err(error) => {
+            tracing::debug!(%peer, cause = error.to_string(), "handshake broken off");
+            Box::pin(client.finish()).await;
+        }
+    }
+}

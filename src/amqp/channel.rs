@@ -1,0 +1,216 @@
+//! One client channel, and the channel of the same number on its home broker.
+
+mod publishing;
+mod replies;
+mod requests;
+
+use std::sync::Arc;
+
+use super::closing::Closing;
+use super::context::{Context, Intake, Wires, close_for_failure};
+use crate::publish::{Desk, Ledger};
+use crate::upstream::{Answer, Charge, Failure, InFlight};
+use crate::wire::frame::{Frame, Kind};
+use crate::wire::message::Message;
+use crate::wire::method::{Close, Code, Method, MethodId};
+use publishing::Arriving;
+use replies::Departing;
+use requests::Consumer;
+
+/// Without confirms, deliveries are settled by a fence after so many of them.
+const FENCE_EVERY: usize = 256;
+
+pub struct Channel {
+    number: u16,
+    pub incarnation: u32,
+    mode: Mode,
+    /// From the client.
+    arriving: Arriving,
+    /// The arguments of the `basic.publish` whose content is awaited.
+    publish: Vec<u8>,
+    /// To the client.
+    departing: Departing,
+    ledger: Ledger,
+    /// The deliveries on the home channel, each with its number in the ledger.
+    home: InFlight<u64, Fence>,
+    on_links: usize,
+    /// Whether deliveries without confirms hold budget that the next fence frees.
+    wants_fence: bool,
+    has_asked_for_returns: bool,
+    /// Returns for what the rules could not route in the open transaction.
+    uncommitted_returns: Vec<(Message, Arc<Charge>)>,
+    /// Unanswered `channel.open` and `confirm.select`. The client expects nothing from the ledger before those.
+    awaited_replies: u32,
+    consumers: Vec<Consumer>,
+    closing: Option<Closing>,
+    /// Whether the session has this channel on its list to flush.
+    pub is_listed: bool,
+    /// What the session last knew of [`Channel::backlog`].
+    pub reported_backlog: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Plain,
+    /// The broker's tags count from the last delivery before `confirm.select`.
+    Confirm {
+        tag_base: u64,
+    },
+    Transaction,
+}
+
+/// Whose request a fence is, and so whether its answer is relayed.
+#[derive(Debug, Default, PartialEq, Eq)]
+enum Fence {
+    #[default]
+    Ours,
+    Clients,
+}
+
+impl Channel {
+    pub fn opening(number: u16, incarnation: u32) -> Self {
+        Self {
+            number,
+            incarnation,
+            mode: Mode::Plain,
+            arriving: Arriving::Method,
+            publish: Vec::new(),
+            departing: Departing::Method,
+            ledger: Ledger::default(),
+            home: InFlight::default(),
+            on_links: 0,
+            wants_fence: false,
+            has_asked_for_returns: false,
+            uncommitted_returns: Vec::new(),
+            awaited_replies: 1,
+            consumers: Vec::new(),
+            closing: None,
+            is_listed: false,
+            reported_backlog: 0,
+        }
+    }
+
+    /// An error ends the connection.
+    #[inline]
+    pub fn handle_client(
+        &mut self,
+        frame: Frame<'_>,
+        context: &mut Context,
+        desk: &mut Desk,
+        wires: &mut Wires<'_>,
+    ) -> Result<Intake, Close> {
+        // A message that the broker has begun to get must be finished, or it could not be sent a close.
+        if self.closing.is_some() && !self.is_streaming() {
+            self.handle_client_while_closing(frame)?;
+            return Ok(Intake::Taken);
+        }
+        match (frame.kind, &self.arriving) {
+            (Kind::Method, Arriving::Method) => self.handle_request(frame, context, desk, wires)?,
+            (Kind::Header, Arriving::Header) => return self.handle_header(frame, context, desk, wires),
+            (Kind::Body, Arriving::Body { .. }) => self.handle_body(frame, context, wires)?,
+            (_, Arriving::Method) => return Err(unexpected("expected a method frame")),
+            (_, Arriving::Header) => return Err(unexpected("expected a content header")),
+            (_, Arriving::Body { .. }) => return Err(unexpected("expected a content body")),
+        }
+        Ok(Intake::Taken)
+    }
+
+    /// Everything but the closing handshake is dropped, as RabbitMQ drops it.
+    fn handle_client_while_closing(&mut self, frame: Frame<'_>) -> Result<(), Close> {
+        if let (Kind::Method, Some(closing)) = (frame.kind, &mut self.closing) {
+            match Method::parse(frame.payload())?.id {
+                MethodId::CHANNEL_CLOSE => closing.client_sent_close(),
+                MethodId::CHANNEL_CLOSE_OK => closing.client_sent_close_ok(),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub fn handle_answer(&mut self, publish: u64, answer: Answer, context: &Context) {
+        self.on_links -= 1;
+        if let Err(failure) = self.ledger.settle_answer(publish, answer, &context.insight) {
+            self.refuse(close_for_failure(&failure));
+        }
+    }
+
+    #[inline]
+    fn settle(&mut self, publish: u64, result: Result<(), Arc<Failure>>, context: &Context) {
+        if let Err(failure) = self.ledger.settle(publish, result, &context.insight) {
+            self.refuse(close_for_failure(&failure));
+        }
+    }
+
+    fn begin_closing(&mut self) -> &mut Closing {
+        if !self.is_streaming() {
+            self.arriving = Arriving::Method;
+        }
+        self.uncommitted_returns.clear();
+        self.closing.get_or_insert_default()
+    }
+
+    /// Closes the channel, once the publishes before this moment have their answers.
+    fn refuse(&mut self, reason: Close) {
+        self.begin_closing().refuse(reason);
+    }
+
+    /// Sends what keyway itself has to say, on each side where no message is half sent.
+    pub fn flush(&mut self, context: &Context, wires: &mut Wires<'_>) {
+        let is_due = self.wants_fence || self.home.len() >= FENCE_EVERY;
+        if self.mode == Mode::Plain && is_due && self.home.open_fences() == 0 && self.can_reach_broker() {
+            self.home.fence(Fence::Ours, wires.broker, self.number);
+            self.wants_fence = false;
+        }
+        let can_reach_client = self.write_answers(context, wires);
+        let (is_streaming, awaits_confirms) = (self.is_streaming(), self.awaits_confirms());
+        if let Some(closing) = self.closing.as_mut().filter(|_| !is_streaming) {
+            closing.answer_broker(self.number, wires);
+            if !(closing.has_reason() && awaits_confirms) {
+                closing.close_broker(self.number, wires);
+            }
+            if can_reach_client && self.on_links == 0 {
+                closing.answer_client(self.number, wires);
+            }
+        }
+    }
+
+    /// False if the client cannot be sent anything now.
+    #[inline]
+    fn write_answers(&mut self, context: &Context, wires: &mut Wires<'_>) -> bool {
+        let can_write = self.awaited_replies == 0 && !self.departing.is_mid_message();
+        if can_write {
+            self.ledger.write(wires.client, self.number, context.frame_max);
+        }
+        can_write
+    }
+
+    fn can_reach_broker(&self) -> bool {
+        !self.is_streaming() && self.closing.as_ref().is_none_or(Closing::is_broker_open)
+    }
+
+    /// A message that is only half there will never be confirmed.
+    pub fn awaits_confirms(&self) -> bool {
+        matches!(self.mode, Mode::Confirm { .. })
+            && self.home.len() > self.is_streaming().into()
+            && self.closing.as_ref().is_none_or(Closing::is_broker_open)
+    }
+
+    /// Whether closing the connection now would cut off a delivery on a link or an error for the client.
+    pub fn is_busy(&self) -> bool {
+        self.on_links > 0
+            || (!self.is_streaming() && self.closing.as_ref().is_some_and(|closing| !closing.is_answered()))
+    }
+
+    /// How many unsettled publishes count against the connection's limit: those that settle without more input.
+    pub fn backlog(&self) -> usize {
+        if self.mode == Mode::Transaction { 0 } else { self.ledger.unsettled().saturating_sub(FENCE_EVERY) }
+    }
+
+    pub fn closing(&self) -> Option<&Closing> {
+        self.closing.as_ref()
+    }
+}
+
+fn unexpected(text: &str) -> Close {
+    Close::new(Code::UNEXPECTED_FRAME, text)
+}

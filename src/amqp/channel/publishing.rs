@@ -1,0 +1,344 @@
+//! A client's message, from its content header to its last byte.
+//!
+//! With one delivery, at home, the body streams through. Any other message is gathered whole first,
+//! so that no broker gets a part of it and links never wait for a client.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Channel, Mode, unexpected};
+use crate::amqp::context::{Context, Intake, Wires, close_for_refusal};
+use crate::insight::{Protocol, Tally};
+use crate::policy::{Decision, Delivery, Refusal, UpstreamId};
+use crate::publish::{Desk, Identity, OnReturn, Rewriter, changes_header, vet_for_link};
+use crate::upstream::{Attribution, Charge, Fingerprint, Reply, Ticket};
+use crate::wire::content::{BCC, ContentHeader};
+use crate::wire::frame::{self, Frame, Kind};
+use crate::wire::message::{Head, Message};
+use crate::wire::method::{Close, Code, MethodId, Publish};
+
+/// Their returns come only at the commit, so waiting would not make room for more.
+const MAX_MANDATORY_IN_TRANSACTION: usize = 65_536;
+
+/// The frame that the client must send next.
+pub enum Arriving {
+    Method,
+    Header,
+    Body { left: u64, sink: Sink },
+}
+
+pub enum Sink {
+    Broker,
+    /// The rules route it nowhere, and the client wants no return.
+    Nowhere,
+    Gathering(Box<Gathering>),
+}
+
+pub struct Gathering {
+    identity: Arc<Identity>,
+    copies: Vec<(UpstreamId, Head)>,
+    /// As published, if the client wants it returned.
+    original: Option<Head>,
+    attribution: Option<Attribution>,
+    tally: Tally,
+    body: Vec<u8>,
+    charge: Arc<Charge>,
+    /// Set by a tick, and cleared by the next frame.
+    stalled_since: Option<Instant>,
+}
+
+/// A publish that the rules let pass.
+struct Admitted<'a> {
+    publish: Publish<'a>,
+    header: &'a ContentHeader<'a>,
+    decision: &'a Decision,
+    tally: Tally,
+    /// `None` if its deliveries are not mandatory.
+    attribution: Option<Attribution>,
+}
+
+impl Channel {
+    #[inline]
+    pub(super) fn is_streaming(&self) -> bool {
+        matches!(self.arriving, Arriving::Body { sink: Sink::Broker, .. })
+    }
+
+    /// Whether this channel holds budget that it gives back only after more of the client's frames.
+    pub fn must_read_on(&self) -> bool {
+        matches!(self.arriving, Arriving::Body { sink: Sink::Gathering(_), .. })
+            || (self.mode == Mode::Transaction
+                && (self.ledger.unsettled() > 0 || !self.uncommitted_returns.is_empty()))
+    }
+
+    #[inline]
+    pub(super) fn handle_header(
+        &mut self,
+        frame: Frame<'_>,
+        context: &mut Context,
+        desk: &mut Desk,
+        wires: &mut Wires<'_>,
+    ) -> Result<Intake, Close> {
+        let arguments = std::mem::take(&mut self.publish);
+        let intake = self.begin_message(&arguments, frame, context, desk, wires);
+        self.publish = arguments;
+        if let Arriving::Body { left: 0, .. } = self.arriving {
+            self.finish_message(context, wires);
+        }
+        intake
+    }
+
+    #[inline]
+    fn begin_message(
+        &mut self,
+        arguments: &[u8],
+        frame: Frame<'_>,
+        context: &Context,
+        desk: &mut Desk,
+        wires: &mut Wires<'_>,
+    ) -> Result<Intake, Close> {
+        let (publish, header) = (Publish::parse(arguments)?, &ContentHeader::parse(frame.payload())?);
+        if publish.immediate {
+            return Err(Close::new(Code::NOT_IMPLEMENTED, "immediate=true").caused_by(MethodId::PUBLISH));
+        }
+        let (identity, insight) = (&*context.identity, &*context.insight);
+        let verdict = desk.judge.weigh(identity, insight, Protocol::Amqp, publish.address, header);
+        let decision = verdict.decision;
+        let streamed = match &decision.deliveries[..] {
+            [only] if only.upstream == identity.caller.home => Some(only),
+            _ => None,
+        };
+        let needs_budget = match streamed {
+            Some(only) => {
+                publish.mandatory
+                    && (only.address() != publish.address || changes_header(identity, header, only))
+            }
+            None => publish.mandatory || !decision.deliveries.is_empty(),
+        };
+        let lacks_budget = needs_budget && decision.refusal.is_none() && !context.budget.has_room();
+        if lacks_budget && !context.must_read_on {
+            return Ok(Intake::NeedsBudget);
+        }
+
+        let sink = verdict.admit(identity, insight, header).and_then(|tally| {
+            let attribution = self.attribution(publish, header, decision);
+            let admitted = Admitted { publish, header, decision, tally, attribution };
+            let sink = match streamed {
+                _ if lacks_budget && !context.budget.has_overdraft() => Err(Refusal::Unsupported(
+                    "the unfinished messages and transactions exceed max_buffered_bytes",
+                )),
+                Some(only) => self.stream(&admitted, only, needs_budget, context, &mut desk.rewriter, wires),
+                None if needs_budget => self.gather(&admitted, context, &mut desk.rewriter),
+                None => Ok(Sink::Nowhere),
+            };
+            sink.map_err(|refusal| verdict.refuse(identity, insight, refusal))
+        });
+        match sink {
+            Ok(sink) => self.arriving = Arriving::Body { left: header.body_size, sink },
+            Err(refusal) => self.refuse(close_for_refusal(&refusal, MethodId::PUBLISH)),
+        }
+        Ok(Intake::Taken)
+    }
+
+    #[inline]
+    fn attribution(
+        &mut self,
+        publish: Publish<'_>,
+        header: &ContentHeader<'_>,
+        decision: &Decision,
+    ) -> Option<Attribution> {
+        if !publish.mandatory {
+            let is_watched = decision.watch_returns && self.mode != Mode::Transaction && !header.is_delayed;
+            return is_watched.then_some(Attribution::Watched);
+        }
+        self.has_asked_for_returns = true;
+        // A fence cannot separate returns that all wait for the commit.
+        let is_alone = header.copies(BCC).is_some() && self.mode != Mode::Transaction;
+        Some(if is_alone { Attribution::Alone } else { Attribution::Exact })
+    }
+
+    #[inline]
+    fn check_home_copy(&self, header: &[u8], context: &Context) -> Result<(), Refusal> {
+        if header.len() > context.frame_max {
+            return Err(Refusal::HeaderTooLarge { size: header.len(), limit: context.frame_max });
+        }
+        if self.mode == Mode::Transaction && self.home.len() >= MAX_MANDATORY_IN_TRANSACTION {
+            return Err(Refusal::Unsupported("a transaction can hold at most 65536 mandatory publishes"));
+        }
+        Ok(())
+    }
+
+    /// Whether the broker will say anything about a home delivery: by a confirm, or by a return or its absence.
+    #[inline]
+    fn is_answered(&self, attribution: Option<Attribution>) -> bool {
+        attribution.is_some() || matches!(self.mode, Mode::Confirm { .. })
+    }
+
+    fn keep_for_return(&mut self, head: Head, context: &Context) -> OnReturn {
+        self.wants_fence = true;
+        let charge = context.budget.charge(head.size());
+        OnReturn::Restore(Box::new((head, charge)))
+    }
+
+    #[inline]
+    fn stream(
+        &mut self,
+        admitted: &Admitted<'_>,
+        delivery: &Delivery,
+        keeps_original: bool,
+        context: &Context,
+        rewriter: &mut Rewriter,
+        wires: &mut Wires<'_>,
+    ) -> Result<Sink, Refusal> {
+        let &Admitted { publish, header, tally, attribution, .. } = admitted;
+        let payload = rewriter.header_for(&context.identity, publish.address, header, delivery);
+        self.check_home_copy(payload, context)?;
+        let fingerprint = attribution.map(|attribution| {
+            self.home.separate(attribution, wires.broker, self.number);
+            let by_address = Fingerprint::of_address(delivery.address());
+            if publish.mandatory { by_address.with_header(payload) } else { by_address }
+        });
+        Publish::put(wires.broker, self.number, delivery.address(), attribution.is_some());
+        frame::put(wires.broker, Kind::Header, self.number, |out| out.extend_from_slice(payload));
+        if self.is_answered(attribution) {
+            let on_return = match publish.mandatory {
+                true if keeps_original => {
+                    self.keep_for_return(Head::new(publish.address, header.payload), context)
+                }
+                true => OnReturn::AsIs,
+                false => OnReturn::Nothing,
+            };
+            self.home.push(fingerprint, self.ledger.open(1, tally, on_return));
+        }
+        Ok(Sink::Broker)
+    }
+
+    fn gather(
+        &self,
+        admitted: &Admitted<'_>,
+        context: &Context,
+        rewriter: &mut Rewriter,
+    ) -> Result<Sink, Refusal> {
+        let &Admitted { publish, header, decision, tally, attribution } = admitted;
+        let identity = &context.identity;
+        let copy = |delivery: &Delivery| {
+            let payload = rewriter.header_for(identity, publish.address, header, delivery);
+            if delivery.upstream == identity.caller.home {
+                self.check_home_copy(payload, context)?;
+            } else if self.mode == Mode::Transaction {
+                return Err(Refusal::Unsupported(
+                    "a transaction cannot leave the home broker, and this key does",
+                ));
+            } else {
+                vet_for_link(identity, header, delivery)?;
+            }
+            Ok((delivery.upstream, Head::new(delivery.address(), payload)))
+        };
+        let copies: Vec<_> = decision.deliveries.iter().map(copy).collect::<Result<_, _>>()?;
+        let size = header.body_size as usize + copies.iter().map(|(_, head)| head.size()).sum::<usize>();
+        Ok(Sink::Gathering(Box::new(Gathering {
+            identity: identity.clone(),
+            original: publish.mandatory.then(|| Head::new(publish.address, header.payload)),
+            body: Vec::with_capacity(header.body_size as usize),
+            charge: context.budget.charge(size).into(),
+            stalled_since: None,
+            copies,
+            attribution,
+            tally,
+        })))
+    }
+
+    #[inline]
+    pub(super) fn handle_body(
+        &mut self,
+        frame: Frame<'_>,
+        context: &mut Context,
+        wires: &mut Wires<'_>,
+    ) -> Result<(), Close> {
+        let Arriving::Body { left, sink } = &mut self.arriving else { return Ok(()) };
+        let payload = frame.payload();
+        *left = left
+            .checked_sub(payload.len() as u64)
+            .ok_or_else(|| unexpected("a body is longer than announced"))?;
+        match sink {
+            Sink::Broker => wires.broker.extend_from_slice(frame.bytes),
+            Sink::Nowhere => {}
+            Sink::Gathering(gathering) => {
+                gathering.body.extend_from_slice(payload);
+                gathering.stalled_since = None;
+            }
+        }
+        if *left == 0 {
+            self.finish_message(context, wires);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn finish_message(&mut self, context: &mut Context, wires: &mut Wires<'_>) {
+        match std::mem::replace(&mut self.arriving, Arriving::Method) {
+            Arriving::Body { sink: Sink::Nowhere, .. } => self.ledger.open_settled(),
+            Arriving::Body { sink: Sink::Gathering(gathering), .. } => {
+                self.dispatch(*gathering, context, wires)
+            }
+            _ => {}
+        }
+    }
+
+    fn dispatch(&mut self, gathering: Gathering, context: &mut Context, wires: &mut Wires<'_>) {
+        let Gathering { identity, copies, original, attribution, tally, body, charge, .. } = gathering;
+        let body = bytes::Bytes::from(body);
+        if copies.is_empty() {
+            match original.map(|head| Message { head, body }) {
+                Some(message) if self.mode == Mode::Transaction => {
+                    self.uncommitted_returns.push((message, charge))
+                }
+                message => message.into_iter().for_each(|message| self.ledger.queue_return(message)),
+            }
+            return self.ledger.open_settled();
+        }
+        let on_return = original.map_or(OnReturn::Nothing, |head| self.keep_for_return(head, context));
+        let publish = self.ledger.open(copies.len(), tally, on_return);
+        let mandatory = attribution.is_some();
+        for (upstream, head) in copies {
+            let message = Message { head, body: body.clone() };
+            if upstream != identity.caller.home {
+                let ticket = Ticket { channel: self.number, incarnation: self.incarnation, publish };
+                let reply = Reply::Stream(context.answers.clone(), ticket);
+                context.parcels.push((
+                    identity.clone(),
+                    upstream,
+                    identity.parcel(message, mandatory, reply, &charge),
+                ));
+                self.on_links += 1;
+                continue;
+            }
+            attribution
+                .into_iter()
+                .for_each(|attribution| self.home.separate(attribution, wires.broker, self.number));
+            message.put_publish(wires.broker, self.number, mandatory, context.frame_max);
+            if self.is_answered(attribution) {
+                self.home.push(mandatory.then(|| Fingerprint::of_message(&message)), publish);
+            } else {
+                self.settle(publish, Ok(()), context);
+            }
+        }
+    }
+
+    /// A message that stops arriving must not keep its share of the budget from everyone else.
+    pub fn expire_gathering(&mut self, now: Instant, timeout: Duration) {
+        if let Arriving::Body { sink: Sink::Gathering(gathering), .. } = &mut self.arriving
+            && now - *gathering.stalled_since.get_or_insert(now) >= timeout
+        {
+            let text = "the rest of a message did not arrive within publish_timeout";
+            self.refuse(Close::new(Code::PRECONDITION_FAILED, text).caused_by(MethodId::PUBLISH));
+        }
+    }
+
+    /// For when no more of the client's frames will be read.
+    pub fn drop_unfinished(&mut self) {
+        self.uncommitted_returns.clear();
+        if !self.is_streaming() {
+            self.arriving = Arriving::Method;
+        }
+    }
+}

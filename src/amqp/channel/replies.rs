@@ -1,0 +1,164 @@
+//! The frames that the home broker sends on a channel.
+
+use super::{Channel, Fence, Mode};
+use crate::amqp::context::{Context, Wires};
+use crate::upstream::{Failure, Fingerprint};
+use crate::wire::Malformed;
+use crate::wire::content::ContentHeader;
+use crate::wire::frame::{Frame, Kind};
+use crate::wire::message::{Assembly, Message};
+use crate::wire::method::{Address, Close, Confirm, Method, MethodId};
+
+/// The frame that the broker must send next.
+pub enum Departing {
+    Method,
+    /// Of a delivery to a consumer, which streams through.
+    Header,
+    Body {
+        left: u64,
+    },
+    Return(Box<Assembly>),
+}
+
+impl Departing {
+    /// Whether the client has a part of a message, so that no method may be sent on the channel.
+    #[inline]
+    pub fn is_mid_message(&self) -> bool {
+        matches!(self, Self::Header | Self::Body { .. })
+    }
+}
+
+const OUT_OF_ORDER: Malformed = Malformed("a message's frames are out of order");
+
+impl Channel {
+    #[inline]
+    pub fn handle_broker(
+        &mut self,
+        frame: Frame<'_>,
+        context: &Context,
+        wires: &mut Wires<'_>,
+    ) -> Result<(), Malformed> {
+        let left = match (frame.kind, &mut self.departing) {
+            (Kind::Method, Departing::Method) => return self.handle_reply(frame, context, wires),
+            (Kind::Header, Departing::Header) => ContentHeader::body_size_of(frame.payload())?,
+            (Kind::Body, Departing::Body { left }) => {
+                left.checked_sub(frame.payload().len() as u64).ok_or(OUT_OF_ORDER)?
+            }
+            (_, Departing::Return(assembly)) => {
+                if assembly.push(frame)?
+                    && let Departing::Return(assembly) =
+                        std::mem::replace(&mut self.departing, Departing::Method)
+                {
+                    self.handle_return(assembly.finish(), context);
+                }
+                return Ok(());
+            }
+            _ => return Err(OUT_OF_ORDER),
+        };
+        self.departing = if left == 0 { Departing::Method } else { Departing::Body { left } };
+        wires.client.extend_from_slice(frame.bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn handle_reply(
+        &mut self,
+        frame: Frame<'_>,
+        context: &Context,
+        wires: &mut Wires<'_>,
+    ) -> Result<(), Malformed> {
+        let method = Method::parse(frame.payload())?;
+        let is_relayed = match method.id {
+            MethodId::DELIVER | MethodId::GET_OK => {
+                self.write_answers(context, wires);
+                self.departing = Departing::Header;
+                true
+            }
+            MethodId::ACK | MethodId::NACK => {
+                self.handle_confirm(Confirm::parse(method)?, context);
+                false
+            }
+            _ => self.handle_rare_reply(method, context, wires)?,
+        };
+        if is_relayed {
+            wires.client.extend_from_slice(frame.bytes);
+        }
+        Ok(())
+    }
+
+    /// Whether the client gets the method too.
+    #[inline(never)]
+    fn handle_rare_reply(
+        &mut self,
+        method: Method<'_>,
+        context: &Context,
+        wires: &mut Wires<'_>,
+    ) -> Result<bool, Malformed> {
+        // What the broker said before this method, the client hears before it.
+        self.write_answers(context, wires);
+        match method.id {
+            MethodId::RETURN => {
+                self.departing =
+                    Departing::Return(Box::new(Assembly::new(Address::of_return(method.arguments)?)));
+                return Ok(false);
+            }
+            MethodId::FLOW_OK | MethodId::TX_COMMIT_OK | MethodId::TX_ROLLBACK_OK => {
+                let Some((tag, purpose)) = self.home.pass_fence() else { return Ok(true) };
+                self.settle_unconfirmed(tag, context);
+                return Ok(purpose == Fence::Clients);
+            }
+            MethodId::CHANNEL_CLOSE => {
+                self.awaited_replies = 0;
+                self.begin_closing().broker_sent_close(Close::parse(method.arguments)?);
+                return Ok(false);
+            }
+            MethodId::CHANNEL_CLOSE_OK => {
+                self.settle_unconfirmed(u64::MAX, context);
+                self.closing.iter_mut().for_each(|closing| closing.broker_closed());
+                return Ok(false);
+            }
+            MethodId::CHANNEL_OPEN_OK | MethodId::CONFIRM_SELECT_OK => {
+                self.awaited_replies = self.awaited_replies.saturating_sub(1);
+            }
+            MethodId::CONSUME_OK => self.name_consumer(method.leading_name()?),
+            MethodId::CANCEL => self.forget_consumer(method.leading_name()?),
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn handle_confirm(&mut self, confirm: Confirm, context: &Context) {
+        let Mode::Confirm { tag_base } = self.mode else { return };
+        let confirm = Confirm { tag: confirm.tag.saturating_add(tag_base), ..confirm };
+        let result = if confirm.positive { Ok(()) } else { Err(Failure::Nacked.into()) };
+        let mut count = 0;
+        while let Some(publish) = self.home.take_confirmed(confirm) {
+            self.settle(publish, result.clone(), context);
+            count += 1;
+        }
+        let metrics = &context.home_metrics;
+        if confirm.positive { &metrics.confirmed } else { &metrics.nacked }.inc_by(count);
+    }
+
+    fn handle_return(&mut self, message: Message, context: &Context) {
+        context.home_metrics.returned.inc();
+        let queued = |&publish: &u64| self.ledger.note_queued(publish, &context.insight);
+        match self.home.returned(Fingerprint::of_message(&message), queued) {
+            Some((tag, &mut publish)) => {
+                self.ledger.note_return(publish, message, &context.insight);
+                self.settle_unconfirmed(tag, context);
+            }
+            None if self.has_asked_for_returns => self.ledger.queue_return(message),
+            None => {}
+        }
+    }
+
+    /// The broker is done with everything through `tag`. What it will not confirm ends here.
+    pub fn settle_unconfirmed(&mut self, tag: u64, context: &Context) {
+        let tag = if let Mode::Confirm { tag_base } = self.mode { tag.min(tag_base) } else { tag };
+        while let Some(publish) = self.home.take_through(tag) {
+            self.settle(publish, Ok(()), context);
+        }
+    }
+}

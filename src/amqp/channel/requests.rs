@@ -1,0 +1,153 @@
+//! The methods that a client sends on a channel.
+
+use super::publishing::Arriving;
+use super::{Channel, Fence, Mode};
+use crate::amqp::context::{Context, Wires, close_for_refusal};
+use crate::key::KeyBuf;
+use crate::policy::{Refusal, Scratch};
+use crate::publish::Desk;
+use crate::wire::command::Command;
+use crate::wire::frame::Frame;
+use crate::wire::method::{Close, Code, Method, MethodId};
+
+const MAX_CONSUMERS: usize = 65_536;
+/// Only a client that does not wait for its answers has more than one.
+const MAX_OPEN_REQUESTS: usize = 1 << 20;
+
+/// Kept so that a reload which withdraws the right to its queue can end it.
+pub struct Consumer {
+    /// Empty until the broker has chosen one.
+    tag: KeyBuf,
+    queue: KeyBuf,
+}
+
+impl Channel {
+    #[inline]
+    pub(super) fn handle_request(
+        &mut self,
+        frame: Frame<'_>,
+        context: &Context,
+        desk: &mut Desk,
+        wires: &mut Wires<'_>,
+    ) -> Result<(), Close> {
+        let method = Method::parse(frame.payload())?;
+        match method.id {
+            MethodId::PUBLISH => {
+                self.publish.clear();
+                self.publish.extend_from_slice(method.arguments);
+                self.arriving = Arriving::Header;
+            }
+            MethodId::ACK | MethodId::NACK | MethodId::REJECT => wires.broker.extend_from_slice(frame.bytes),
+            _ => self.handle_rare_request(frame, method, context, &mut desk.judge.scratch, wires)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn handle_rare_request(
+        &mut self,
+        frame: Frame<'_>,
+        method: Method<'_>,
+        context: &Context,
+        scratch: &mut Scratch,
+        wires: &mut Wires<'_>,
+    ) -> Result<(), Close> {
+        if self.home.open_fences() >= MAX_OPEN_REQUESTS {
+            return Err(Close::new(Code::NOT_ALLOWED, "too many requests await their answers"));
+        }
+        match method.id {
+            MethodId::CHANNEL_CLOSE => {
+                self.begin_closing().client_sent_close();
+                return Ok(());
+            }
+            MethodId::CHANNEL_CLOSE_OK => return Ok(()),
+            MethodId::CONFIRM_SELECT => {
+                self.awaited_replies = self.awaited_replies.saturating_add((!method.flag()?).into());
+                if self.leave_plain_mode(Mode::Confirm { tag_base: self.home.last_tag() }, wires) {
+                    self.ledger.select_confirms();
+                }
+            }
+            MethodId::TX_SELECT => drop(self.leave_plain_mode(Mode::Transaction, wires)),
+            MethodId::TX_COMMIT | MethodId::TX_ROLLBACK => {
+                self.home.note_fence(Fence::Clients);
+                let returns = self.uncommitted_returns.drain(..).filter(|_| method.id == MethodId::TX_COMMIT);
+                returns.for_each(|(message, _)| self.ledger.queue_return(message));
+            }
+            MethodId::FLOW => self.note_flow(Fence::Clients),
+            MethodId::CANCEL => self.forget_consumer(method.leading_name()?),
+            MethodId::QOS | MethodId::RECOVER | MethodId::RECOVER_ASYNC => {}
+            MethodId::CANCEL_OK | MethodId::FLOW_OK | MethodId::ACCESS_REQUEST => {}
+            id => {
+                let permitted = match Command::parse(method)? {
+                    Some(command) => self.permit_command(&command, context, scratch),
+                    None => context.identity.caller.permit_unknown(id),
+                };
+                if let Err(refusal) = permitted {
+                    self.refuse(close_for_refusal(&refusal, id));
+                    return Ok(());
+                }
+            }
+        }
+        wires.broker.extend_from_slice(frame.bytes);
+        Ok(())
+    }
+
+    /// From any other mode there is no way out, and the broker says so.
+    fn leave_plain_mode(&mut self, mode: Mode, wires: &mut Wires<'_>) -> bool {
+        let was_plain = self.mode == Mode::Plain;
+        if was_plain {
+            if !self.home.is_empty() {
+                self.home.fence(Fence::Ours, wires.broker, self.number);
+            }
+            self.mode = mode;
+        }
+        was_plain
+    }
+
+    fn note_flow(&mut self, purpose: Fence) {
+        if self.mode == Mode::Transaction {
+            self.home.note_idle_fence(purpose)
+        } else {
+            self.home.note_fence(purpose)
+        }
+    }
+
+    fn permit_command(
+        &mut self,
+        command: &Command<'_>,
+        context: &Context,
+        scratch: &mut Scratch,
+    ) -> Result<(), Refusal> {
+        context.identity.caller.permit_command(command, scratch)?;
+        if command.id == MethodId::CONSUME {
+            if self.consumers.len() == MAX_CONSUMERS {
+                return Err(Refusal::Unsupported("a channel can have at most 65536 consumers"));
+            }
+            self.consumers.push(Consumer { queue: command.names[0].into(), tag: command.names[1].into() });
+        }
+        Ok(())
+    }
+
+    pub(super) fn name_consumer(&mut self, tag: &[u8]) {
+        if !self.consumers.iter().rev().any(|consumer| *consumer.tag == *tag)
+            && let Some(consumer) = self.consumers.iter_mut().find(|consumer| consumer.tag.is_empty())
+        {
+            consumer.tag = tag.into();
+        }
+    }
+
+    /// An empty tag names no consumer: it would hide the ones that are still waiting for theirs.
+    pub(super) fn forget_consumer(&mut self, tag: &[u8]) {
+        self.consumers.retain(|consumer| tag.is_empty() || *consumer.tag != *tag);
+    }
+
+    /// After a reload: closes the channel if it consumes from a queue that is no longer granted.
+    pub fn review_consumers(&mut self, context: &Context, scratch: &mut Scratch) {
+        let caller = &context.identity.caller;
+        if let Err(refusal) =
+            self.consumers.iter().try_for_each(|consumer| caller.permit_queue(&consumer.queue, scratch))
+        {
+            self.refuse(close_for_refusal(&refusal, MethodId::CONSUME));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What a connection's channels share.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use crate::insight::{Insight, UpstreamMetrics};
+use crate::policy::{Reason, Refusal, UpstreamId};
+use crate::publish::Identity;
+use crate::upstream::{Answer, Budget, Failure, Parcel, Ticket};
+use crate::wire::method::{Close, Code, MethodId};
+
+/// The output buffers of the two sockets.
+pub struct Wires<'a> {
+    pub client: &'a mut Vec<u8>,
+    pub broker: &'a mut Vec<u8>,
+}
+
+pub struct Context {
+    /// Shared with messages that were judged before a reload and are still arriving.
+    pub identity: Arc<Identity>,
+    pub insight: Arc<Insight>,
+    pub budget: Arc<Budget>,
+    pub home_metrics: UpstreamMetrics,
+    pub frame_max: usize,
+    /// For the driver to hand to links.
+    pub parcels: Vec<(Arc<Identity>, UpstreamId, Parcel)>,
+    pub answers: mpsc::UnboundedSender<(Ticket, Answer)>,
+    /// Whether a channel holds budget that only reading on can free.
+    pub must_read_on: bool,
+}
+
+/// Whether a frame was taken.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Intake {
+    Taken,
+    /// It must be offered again once the budget has room.
+    NeedsBudget,
+}
+
+pub fn close_for_refusal(refusal: &Refusal, cause: MethodId) -> Close {
+    let code = match refusal.reason() {
+        Reason::Forbidden => Code::ACCESS_REFUSED,
+        Reason::NoExchange => Code::NOT_FOUND,
+        Reason::BadKey | Reason::TooLarge | Reason::BadMessage | Reason::Unsupported => {
+            Code::PRECONDITION_FAILED
+        }
+    };
+    Close::new(code, refusal).caused_by(cause)
+}
+
+pub fn close_for_failure(failure: &Failure) -> Close {
+    let close = match failure {
+        Failure::Refused(close) => close.clone(),
+        Failure::Login(close) => {
+            Close::new(Code::ACCESS_REFUSED, format!("another upstream said: {}", close.text))
+        }
+        Failure::Nacked | Failure::Unavailable(_) | Failure::Unknown(_) => {
+            Close::new(Code::PRECONDITION_FAILED, format!("a message could not be delivered: {failure}"))
+        }
+    };
+    close.caused_by(MethodId::PUBLISH)
+}

@@ -1,0 +1,196 @@
+//! Drives a [`Session`]: one task owns both sockets, so a relayed message never changes tasks.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use tokio::time::{Interval, MissedTickBehavior};
+
+use super::context::{Intake, Wires};
+use super::session::Session;
+use crate::net::{Beat, Socket};
+use crate::publish::{Desk, Hub, LinkCache};
+use crate::upstream::{Answer, Ticket};
+use crate::wire::method::{Close, Code};
+
+/// Reads in one turn, after which other connections get theirs.
+const ROUNDS: usize = 8;
+/// Deliveries stop well below this, so a client that publishes before it reads them is still read.
+/// Only one that causes returns and never reads gets here.
+const MAX_CLIENT_BACKLOG: usize = 2 << 20;
+
+struct Relay {
+    hub: Arc<Hub>,
+    client: Socket,
+    broker: Socket,
+    session: Session,
+    client_can_send: bool,
+    client_can_receive: bool,
+    /// Set while the frame at the front of the client's input waits for the budget.
+    budget_wait: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    links: LinkCache,
+    answers: Vec<(Ticket, Answer)>,
+    ticks: Interval,
+}
+
+pub async fn run(hub: Arc<Hub>, client: Socket, broker: Socket, session: Session) {
+    let period = client.tick_period().min(broker.tick_period());
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut changes = hub.changes();
+    let (links, answers) = Default::default();
+    let (client_can_send, client_can_receive, budget_wait) = (true, true, None);
+    let mut relay = Relay {
+        hub,
+        client,
+        broker,
+        session,
+        client_can_send,
+        client_can_receive,
+        budget_wait,
+        links,
+        answers,
+        ticks,
+    };
+    // A client may have sent frames right behind its `connection.open`.
+    relay.handle_client_input();
+    loop {
+        relay.session.renew(&relay.hub.rules());
+        if relay.hub.is_closing() {
+            relay.session.close(Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"));
+        }
+        tokio::select! {
+            biased;
+            () = poll_fn(|cx| relay.poll(cx)) => break,
+            _ = changes.changed() => {}
+        }
+    }
+    let Relay { client, broker, session, links, .. } = relay;
+    drop((session, links));
+    Box::pin(async { tokio::join!(client.finish(), broker.flush_and_close()) }).await;
+}
+
+impl Relay {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        for _ in 0..ROUNDS {
+            self.poll_ticks(cx);
+            let could_read = (self.can_read_client(), self.can_read_broker());
+            let progressed = self.poll_answers(cx) | self.poll_broker(cx) | self.poll_client(cx);
+            self.write(cx);
+            if self.session.is_over() {
+                return Poll::Ready(());
+            }
+            if !progressed && could_read == (self.can_read_client(), self.can_read_broker()) {
+                return Poll::Pending;
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn can_read_client(&self) -> bool {
+        self.client_can_send
+            && self.session.wants_client_input()
+            && !self.broker.is_congested()
+            && self.client.backlog() < MAX_CLIENT_BACKLOG
+    }
+
+    fn can_read_broker(&self) -> bool {
+        self.session.has_broker() && !self.client.is_congested()
+    }
+
+    fn poll_client(&mut self, cx: &mut Context<'_>) -> bool {
+        if !self.can_read_client() {
+            return false;
+        }
+        let input = match &mut self.budget_wait {
+            Some(room) => room.as_mut().poll(cx).map(Ok),
+            None => self.client.poll_fill(cx),
+        };
+        match input {
+            Poll::Pending => return false,
+            Poll::Ready(Ok(())) => self.handle_client_input(),
+            Poll::Ready(Err(_)) => self.lose_client(),
+        }
+        true
+    }
+
+    fn handle_client_input(&mut self) {
+        self.session.renew(&self.hub.rules());
+        let mut wires = Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
+        let input = self.client.input.pending();
+        let (used, intake) =
+            Desk::with(&self.hub.insight, |desk| self.session.handle_client(input, desk, &mut wires));
+        self.client.input.consume(used);
+        self.budget_wait =
+            (intake == Intake::NeedsBudget).then(|| Box::pin(self.hub.budget.clone().room()) as _);
+        for (identity, upstream, parcel) in self.session.take_parcels() {
+            self.links.send(&self.hub, &identity, upstream, parcel);
+        }
+    }
+
+    fn lose_client(&mut self) {
+        self.client_can_send = false;
+        self.session.lose_client();
+    }
+
+    fn poll_broker(&mut self, cx: &mut Context<'_>) -> bool {
+        if !self.can_read_broker() {
+            return false;
+        }
+        match self.broker.poll_fill(cx) {
+            Poll::Pending => return false,
+            Poll::Ready(Err(error)) => self.session.lose_broker(&error.to_string()),
+            Poll::Ready(Ok(())) => {
+                let mut wires =
+                    Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
+                let used = self.session.handle_broker(self.broker.input.pending(), &mut wires);
+                self.broker.input.consume(used);
+            }
+        }
+        true
+    }
+
+    fn poll_answers(&mut self, cx: &mut Context<'_>) -> bool {
+        let has_answers = self.session.answers.poll_recv_many(cx, &mut self.answers, 4096).is_ready();
+        self.answers.drain(..).for_each(|(ticket, answer)| self.session.handle_answer(ticket, answer));
+        has_answers
+    }
+
+    fn poll_ticks(&mut self, cx: &mut Context<'_>) {
+        while self.ticks.poll_tick(cx).is_ready() {
+            let (now, is_reading) = (Instant::now(), self.can_read_client() && self.budget_wait.is_none());
+            if !is_reading {
+                self.client.excuse_silence();
+            }
+            if !self.can_read_broker() {
+                self.broker.excuse_silence();
+            }
+            if let beat @ (Beat::Silent | Beat::Stalled) = self.client.tick(now) {
+                tracing::info!(?beat, "client dropped");
+                self.client_can_receive = false;
+                self.lose_client();
+            }
+            // A broker that takes nothing but still beats is blocked, and its clients wait as they would for it.
+            if self.broker.tick(now) == Beat::Silent {
+                self.session.lose_broker("it missed its heartbeats");
+            }
+            self.session.handle_tick(now, is_reading);
+        }
+    }
+
+    /// After a failed write, reading goes on: a client's last publishes or a broker's reason may still be there.
+    fn write(&mut self, cx: &mut Context<'_>) {
+        self.session
+            .flush(&mut Wires { client: self.client.output.tail(), broker: self.broker.output.tail() });
+        if let Poll::Ready(Err(_)) = self.broker.poll_flush(cx) {
+            self.broker.output.clear();
+        }
+        if !self.client_can_receive || matches!(self.client.poll_flush(cx), Poll::Ready(Err(_))) {
+            self.client_can_receive = false;
+            self.client.output.clear();
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Wiring: the runtimes, the listeners, reloads and the drain.
+
+mod listener;
+mod reload;
+
+use std::io;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use tokio::runtime::{Builder, Handle};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio_util::task::TaskTracker;
+
+use crate::admin::Admin;
+use crate::insight::{Insight, Protocol};
+use crate::policy::Snapshot;
+use crate::publish::Hub;
+use listener::Listener;
+
+pub use reload::RulesFile;
+
+pub struct Settings {
+    pub amqp: SocketAddr,
+    pub http: SocketAddr,
+    pub admin: SocketAddr,
+    pub threads: NonZeroUsize,
+}
+
+/// Serves until SIGTERM or SIGINT. Admin, probes and reloads have this thread; messages have their own.
+pub fn run(snapshot: Snapshot, file: Option<RulesFile>, settings: &Settings) -> io::Result<()> {
+    let data = Builder::new_multi_thread().worker_threads(settings.threads.get()).enable_all().build()?;
+    let control = Builder::new_current_thread().enable_all().build()?;
+    let result = control.block_on(serve(snapshot, file, settings, data.handle()));
+    data.shutdown_background();
+    control.shutdown_background();
+    result
+}
+
+async fn serve(
+    snapshot: Snapshot,
+    file: Option<RulesFile>,
+    settings: &Settings,
+    data: &Handle,
+) -> io::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let hangups = signal(SignalKind::hangup())?;
+    let hub = Hub::start(snapshot, Insight::start(settings.threads.get())?);
+
+    let [amqp, http] = {
+        let _on_data_threads = data.enter();
+        [Listener::bind("amqp", settings.amqp)?, Listener::bind("http", settings.http)?]
+    };
+    let admin = Listener::bind("admin", settings.admin)?;
+    tracing::info!(amqp = %amqp.address, http = %http.address, admin = %admin.address, "listening");
+
+    let clients = TaskTracker::new();
+    clients
+        .spawn_on(amqp.serve_clients(hub.clone(), Protocol::Amqp, clients.clone(), crate::amqp::serve), data);
+    clients
+        .spawn_on(http.serve_clients(hub.clone(), Protocol::Http, clients.clone(), crate::http::serve), data);
+    let (reloads, requests) = mpsc::channel(16);
+    let is_on_loopback = admin.address.ip().is_loopback();
+    tokio::spawn(admin.serve_admin(Arc::new(Admin { hub: hub.clone(), reloads, is_on_loopback })));
+    file.map(|file| tokio::spawn(reload::keep_current(file, hub.clone(), requests, hangups)));
+
+    stop_signal().await;
+    tokio::select! {
+        () = drain(&hub, &clients) => {}
+        () = stop_signal() => tracing::warn!("stopping at once; unconfirmed publishes get no answer"),
+    }
+    Ok(())
+}
+
+async fn drain(hub: &Hub, clients: &TaskTracker) {
+    let limits = hub.rules().limits;
+    tracing::info!("draining");
+    hub.begin_drain();
+    tokio::time::sleep(limits.drain_delay).await;
+    hub.close_connections();
+    clients.close();
+    let settled = async {
+        clients.wait().await;
+        hub.links.close().await;
+    };
+    if tokio::time::timeout(limits.drain_timeout, settled).await.is_err() {
+        tracing::warn!("drain_timeout has passed; unconfirmed publishes get no answer");
+    }
+}

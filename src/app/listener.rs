@@ -1,0 +1,103 @@
+//! Accepting connections, up to a limit.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus::IntGauge;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_util::task::TaskTracker;
+
+use crate::admin::Admin;
+use crate::insight::Protocol;
+use crate::publish::Hub;
+
+const BACKLOG: u32 = 4096;
+const MAX_ADMIN_CONNECTIONS: usize = 256;
+/// After an error such as running out of file descriptors.
+const PAUSE: Duration = Duration::from_millis(250);
+
+pub struct Listener {
+    name: &'static str,
+    pub address: SocketAddr,
+    socket: TcpListener,
+}
+
+/// One connection in the gauge.
+struct Counted(IntGauge);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+impl Listener {
+    pub fn bind(name: &'static str, address: SocketAddr) -> io::Result<Self> {
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            // Accepted sockets inherit both. Keepalive ends those of vanished peers that send no heartbeats.
+            socket.set_nodelay(true)?;
+            socket.set_keepalive(true)?;
+            socket.bind(address)?;
+            Ok(Self { name, address: socket.local_addr()?, socket: socket.listen(BACKLOG)? })
+        };
+        bind().map_err(|error: io::Error| {
+            io::Error::other(format!("cannot listen for {name} on {address}: {error}"))
+        })
+    }
+
+    async fn accept(&self) -> (TcpStream, SocketAddr) {
+        loop {
+            match self.socket.accept().await {
+                Ok(accepted) => return accepted,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    tracing::warn!(listener = self.name, cause = error.to_string(), "cannot accept");
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Ends when the hub closes its connections.
+    pub async fn serve_clients<F: Future<Output = ()> + Send + 'static>(
+        self,
+        hub: Arc<Hub>,
+        protocol: Protocol,
+        clients: TaskTracker,
+        serve: fn(Arc<Hub>, TcpStream, SocketAddr) -> F,
+    ) {
+        let (open, mut was_full) = (hub.insight.health.connections(protocol), false);
+        loop {
+            let (stream, peer) = tokio::select! {
+                accepted = self.accept() => accepted,
+                () = hub.closing() => return,
+            };
+            let is_full = open.get() as usize >= hub.rules().limits.max_connections.get();
+            if !is_full {
+                open.inc();
+                let (counted, hub) = (Counted(open.clone()), hub.clone());
+                clients.spawn(async move {
+                    serve(hub, stream, peer).await;
+                    drop(counted);
+                });
+            } else if !was_full {
+                tracing::warn!(listener = self.name, "max_connections is reached; closing new connections");
+            }
+            was_full = is_full;
+        }
+    }
+
+    pub async fn serve_admin(self, admin: Arc<Admin>) {
+        let open = TaskTracker::new();
+        loop {
+            let (stream, _) = self.accept().await;
+            if open.len() < MAX_ADMIN_CONNECTIONS {
+                open.spawn(admin.clone().serve(stream));
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Who a request is from.
+
+use std::sync::{Arc, MutexGuard, PoisonError};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::HeaderMap;
+use hyper::header::{AUTHORIZATION, HeaderValue};
+use subtle::ConstantTimeEq;
+
+use super::{Connection, Problem};
+use crate::publish::{Identity, LinkCache};
+use crate::wire::handshake::Login;
+
+pub enum Credentials {
+    Basic(Login),
+    Bearer(Vec<u8>),
+}
+
+impl Credentials {
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        let (scheme, token) = str::from_utf8(headers.get(AUTHORIZATION)?.as_bytes()).ok()?.split_once(' ')?;
+        if scheme.eq_ignore_ascii_case("bearer") {
+            return Some(Self::Bearer(token.trim_start().into()));
+        }
+        let decoded = BASE64_STANDARD
+            .decode(token.trim_start())
+            .ok()
+            .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+        let mut parts = decoded.splitn(2, |&byte| byte == b':');
+        Login::new(parts.next()?, parts.next()?).ok().map(Self::Basic)
+    }
+
+    pub fn secret(&self) -> &[u8] {
+        match self {
+            Self::Basic(login) => &login.password,
+            Self::Bearer(secret) => secret,
+        }
+    }
+}
+
+/// The last caller on a connection. The next is nearly always the same.
+#[derive(Default)]
+pub struct Remembered {
+    last: Option<(HeaderValue, Option<String>, Arc<Identity>)>,
+    pub links: LinkCache,
+}
+
+impl Connection {
+    pub(super) fn remembered(&self) -> MutexGuard<'_, Remembered> {
+        self.remembered.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A login that is the broker's to check is checked here too, before it can move a metric or learn a rule.
+    pub(super) async fn authenticate(
+        &self,
+        headers: &HeaderMap,
+        vhost: Option<String>,
+    ) -> Result<Arc<Identity>, Problem> {
+        let identity = self.identify(headers, vhost)?;
+        if !identity.borrows_logins() {
+            let link = self.remembered().links.get(&self.hub, &identity, identity.caller.home).cloned();
+            let verified = async { link?.verify().await };
+            verified.await.map_err(|failure| Problem::of_failure(&failure, &identity))?;
+        }
+        Ok(identity)
+    }
+
+    fn identify(&self, headers: &HeaderMap, vhost: Option<String>) -> Result<Arc<Identity>, Problem> {
+        let header = headers.get(AUTHORIZATION).ok_or_else(Problem::no_credentials)?;
+        let mut remembered = self.remembered();
+        if let Some((known, known_vhost, identity)) = &remembered.last
+            && bool::from(known.as_bytes().ct_eq(header.as_bytes()))
+            && *known_vhost == vhost
+            && Arc::ptr_eq(&identity.snapshot, &self.hub.rules())
+        {
+            return Ok(identity.clone());
+        }
+        let identity = match Credentials::of(headers).ok_or_else(Problem::no_credentials)? {
+            Credentials::Basic(login) => Identity::admit(self.hub.snapshot(), login, self.peer),
+            Credentials::Bearer(secret) => Identity::admit_bearer(self.hub.snapshot(), &secret, self.peer),
+        };
+        let identity = Arc::new(identity?.in_vhost(vhost.clone())?);
+        // A copy, since the request's own value keeps the whole read buffer alive.
+        let header = HeaderValue::from_bytes(header.as_bytes()).map_err(|_| Problem::no_credentials())?;
+        remembered.last = Some((header, vhost, identity.clone()));
+        Ok(identity)
+    }
+}

@@ -1,0 +1,116 @@
+//! Errors as `application/problem+json` (RFC 9457), each with a stable `code`.
+
+use std::fmt::Display;
+
+use hyper::StatusCode;
+use hyper::header::{ALLOW, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use serde_json::json;
+
+use super::server::{Response, respond};
+use crate::policy::{Reason, Refusal};
+use crate::publish::{Identity, LoginError};
+use crate::upstream::Failure;
+use crate::wire::method::Code;
+
+#[derive(Debug)]
+pub struct Problem {
+    status: StatusCode,
+    code: &'static str,
+    detail: String,
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, code: &'static str, detail: impl Display) -> Self {
+        Self { status, code, detail: detail.to_string() }
+    }
+
+    pub fn bad_request(detail: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad_request", detail)
+    }
+
+    pub fn no_such_path() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", "publish with POST /v1/publish/{exchange}/{key}")
+    }
+
+    pub fn only_post() -> Self {
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "this path takes POST")
+    }
+
+    pub fn no_credentials() -> Self {
+        Self::unauthorized("send a login as Basic authorization, or a tenant's secret as a Bearer token")
+    }
+
+    fn unauthorized(detail: impl Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "unauthorized", detail)
+    }
+
+    pub fn unavailable(detail: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail)
+    }
+
+    pub fn unknown(detail: impl Display) -> Self {
+        Self::new(StatusCode::GATEWAY_TIMEOUT, "unknown", format!("the message may have arrived: {detail}"))
+    }
+
+    fn of_reason(reason: Reason, detail: impl Display) -> Self {
+        let status = match reason {
+            Reason::Forbidden => StatusCode::FORBIDDEN,
+            Reason::NoExchange => StatusCode::NOT_FOUND,
+            Reason::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Reason::BadKey | Reason::BadMessage | Reason::Unsupported => StatusCode::BAD_REQUEST,
+        };
+        Self::new(status, reason.name(), detail)
+    }
+
+    pub fn of_failure(failure: &Failure, identity: &Identity) -> Self {
+        match failure {
+            Failure::Nacked => Self::new(StatusCode::SERVICE_UNAVAILABLE, "rejected", failure),
+            Failure::Unavailable(_) => Self::unavailable(failure),
+            Failure::Unknown(_) => Self::unknown(failure),
+            Failure::Login(_) if identity.borrows_logins() => {
+                Self::unavailable(format!("the broker turned down keyway's own login: {failure}"))
+            }
+            Failure::Login(close) if close.is(Code::ACCESS_REFUSED) => Self::unauthorized(failure),
+            Failure::Login(_) => Self::of_reason(Reason::Forbidden, failure),
+            Failure::Refused(close) if close.is(Code::ACCESS_REFUSED) => {
+                Self::of_reason(Reason::Forbidden, failure)
+            }
+            Failure::Refused(close) if close.is(Code::NOT_FOUND) => {
+                Self::of_reason(Reason::NoExchange, failure)
+            }
+            Failure::Refused(close) if close.text.contains("is larger than") => {
+                Self::of_reason(Reason::TooLarge, failure)
+            }
+            Failure::Refused(_) => Self::of_reason(Reason::BadMessage, failure),
+        }
+    }
+
+    pub fn into_response(self) -> Response {
+        let Self { status, code, detail } = self;
+        let body = json!({"title": status.canonical_reason(), "status": status.as_u16(), "code": code, "detail": detail});
+        let mut response = respond(status, "application/problem+json", format!("{body}\n"));
+        let hint = match status {
+            StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Basic realm=\"keyway\"")),
+            StatusCode::METHOD_NOT_ALLOWED => Some((ALLOW, "POST")),
+            StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
+            _ => None,
+        };
+        response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        Self::of_reason(refusal.reason(), refusal)
+    }
+}
+
+impl From<LoginError> for Problem {
+    fn from(error: LoginError) -> Self {
+        match error {
+            LoginError::Vhost { .. } => Self::of_reason(Reason::Forbidden, error),
+            LoginError::Unknown | LoginError::RemoteGuest | LoginError::Name(_) => Self::unauthorized(error),
+        }
+    }
+}

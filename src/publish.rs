@@ -1,0 +1,39 @@
+//! What the AMQP and HTTP listeners both do with a publish.
+
+mod hub;
+mod identity;
+mod judge;
+mod ledger;
+mod link_cache;
+mod merge;
+mod rewrite;
+
+use std::cell::RefCell;
+
+pub use hub::Hub;
+pub use identity::{Identity, LoginError};
+pub use judge::Judge;
+pub use ledger::{Ledger, OnReturn};
+pub use link_cache::LinkCache;
+pub use merge::{Merge, Outcome};
+pub use rewrite::{Rewriter, changes_header, vet_for_link};
+
+use crate::insight::Insight;
+
+/// A thread's working memory for publishes. Connections share it, so an idle one costs none.
+#[derive(Default)]
+pub struct Desk {
+    pub judge: Judge,
+    pub rewriter: Rewriter,
+}
+
+impl Desk {
+    /// Lends the thread's desk for one batch of work.
+    pub fn with<T>(insight: &Insight, work: impl FnOnce(&mut Self) -> T) -> T {
+        thread_local!(static DESK: RefCell<Desk> = RefCell::default());
+        DESK.with_borrow_mut(|desk| {
+            desk.judge.begin_batch(insight);
+            work(desk)
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! The state that every connection shares.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+
+use arc_swap::{ArcSwap, Guard};
+use tokio::sync::watch;
+
+use crate::insight::Insight;
+use crate::policy::Snapshot;
+use crate::upstream::{Budget, Links, Probes};
+
+const SERVING: u8 = 0;
+const UNREADY: u8 = 1;
+const CLOSING: u8 = 2;
+
+pub struct Hub {
+    rules: ArcSwap<Snapshot>,
+    stage: AtomicU8,
+    /// Wakes idle connections when the rules or the stage change.
+    changes: watch::Sender<()>,
+    pub insight: Arc<Insight>,
+    pub links: Arc<Links>,
+    pub probes: Probes,
+    pub budget: Arc<Budget>,
+}
+
+impl Hub {
+    pub fn start(snapshot: Snapshot, insight: Arc<Insight>) -> Arc<Self> {
+        let probes = Probes::new(insight.clone());
+        probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
+        Arc::new(Self {
+            budget: Budget::new(snapshot.limits.max_buffered_bytes.get()),
+            rules: ArcSwap::from_pointee(snapshot),
+            stage: AtomicU8::new(SERVING),
+            changes: watch::Sender::new(()),
+            links: Links::new(insight.clone()),
+            probes,
+            insight,
+        })
+    }
+
+    /// For a quick look. Do not hold it across an `await`.
+    pub fn rules(&self) -> Guard<Arc<Snapshot>> {
+        self.rules.load()
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.rules.load_full()
+    }
+
+    /// One pointer carries all the rules, so no publish sees some of each. Returns the old ones.
+    pub fn swap(&self, snapshot: Snapshot) -> Arc<Snapshot> {
+        self.probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
+        self.budget.set_limit(snapshot.limits.max_buffered_bytes.get());
+        let old = self.rules.swap(Arc::new(snapshot));
+        self.changes.send_replace(());
+        old
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub fn begin_drain(&self) {
+        self.stage.fetch_max(UNREADY, SeqCst);
+    }
+
+    /// Asks every connection to settle its publishes and close.
+    pub fn close_connections(&self) {
+        self.stage.store(CLOSING, SeqCst);
+        self.changes.send_replace(());
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.stage.load(SeqCst) == CLOSING
+    }
+
+    pub async fn closing(&self) {
+        drop(self.changes().wait_for(|()| self.is_closing()).await);
+    }
+
+    /// The error says what stands in the way.
+    pub fn readiness(&self) -> Result<(), String> {
+        if self.stage.load(SeqCst) != SERVING {
+            return Err("shutting down".into());
+        }
+        let rules = self.rules();
+        rules.homes().iter().try_for_each(|&home| {
+            let name = &rules.upstream(home).name;
+            self.probes.health(name).map_err(|cause| format!("upstream {name} is down: {cause}"))
+        })
+    }
+}

@@ -1,0 +1,198 @@
+//! Deciding and counting a publish, with a memo for the addresses that keep coming back.
+
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+
+use super::Identity;
+use crate::insight::{Insight, Origin, Protocol, Series, Shard, Stage, Tally};
+use crate::key::{self, KeyBuf};
+use crate::policy::{Decision, Refusal, Scratch};
+use crate::wire::MAX_SHORT_STRING;
+use crate::wire::content::ContentHeader;
+use crate::wire::method::Address;
+
+/// No client can make the memo larger than this.
+const MEMO_ENTRIES: usize = 4096;
+/// A full memo starts afresh after so many misses. Until then, keys that never repeat cost it nothing.
+const MISSES_BEFORE_RESET: u32 = 1 << 16;
+/// A decision with more deliveries is not worth its memory.
+const MOST_REMEMBERED_DELIVERIES: usize = 8;
+
+pub struct Judge {
+    hasher: RandomState,
+    /// Each entry's hash and its place in `entries`.
+    index: HashTable<(u32, u32)>,
+    entries: Vec<Entry>,
+    /// Where a decision is made, and stays if it is not remembered.
+    fresh: Entry,
+    misses: u32,
+    generation: u64,
+    epoch: u64,
+    shard: Shard,
+    pub scratch: Scratch,
+}
+
+#[derive(Default)]
+struct Entry {
+    /// The caller's id and the protocol.
+    asker: u64,
+    /// The exchange, then the key. They are compared in full, so a hash collision changes nothing.
+    address: KeyBuf,
+    exchange_len: usize,
+    epoch: u64,
+    series: Series,
+    decision: Decision,
+}
+
+/// A decision that has not been counted yet.
+pub struct Verdict<'a> {
+    pub decision: &'a Decision,
+    series: &'a Series,
+    shard: Shard,
+}
+
+impl Default for Judge {
+    fn default() -> Self {
+        let (hasher, index, entries, fresh, scratch) = Default::default();
+        Self {
+            hasher,
+            index,
+            entries,
+            fresh,
+            scratch,
+            misses: 0,
+            generation: 0,
+            epoch: 0,
+            shard: Shard::current(),
+        }
+    }
+}
+
+impl Judge {
+    pub(super) fn begin_batch(&mut self, insight: &Insight) {
+        self.epoch = insight.epoch();
+    }
+
+    #[inline]
+    pub fn weigh(
+        &mut self,
+        identity: &Identity,
+        insight: &Insight,
+        protocol: Protocol,
+        address: Address<'_>,
+        header: &ContentHeader<'_>,
+    ) -> Verdict<'_> {
+        let origin = Origin { tenant: &identity.caller.name, exchange: address.exchange, protocol };
+        let asker = identity.caller.id << 1 | protocol as u64;
+        let hash = self.hasher.hash_one((asker, address)) as u32;
+        let is_it = |&(_, place): &(u32, u32)| self.entries[place as usize].is_for(asker, address);
+        let remembered = self.index.find(spread(hash), is_it).filter(|_| !header.has_copies);
+        let (epoch, shard) = (self.epoch, self.shard);
+        let entry = match remembered {
+            Some(&(_, place)) => {
+                let entry = &mut self.entries[place as usize];
+                if entry.epoch != epoch || insight.wants_resolving(&entry.series) {
+                    (entry.epoch, entry.series) = (epoch, insight.resolve(origin, &entry.decision));
+                }
+                entry
+            }
+            None => {
+                let fresh = &mut self.fresh;
+                identity.snapshot.decide(
+                    &identity.caller,
+                    address,
+                    header,
+                    &mut self.scratch,
+                    &mut fresh.decision,
+                );
+                (fresh.asker, fresh.epoch, fresh.series) =
+                    (asker, epoch, insight.resolve(origin, &fresh.decision));
+                let is_reusable = !header.has_copies
+                    && fresh.decision.deliveries.len() <= MOST_REMEMBERED_DELIVERIES
+                    && address.exchange.len().max(address.key.len()) <= MAX_SHORT_STRING;
+                if is_reusable && self.make_room(identity.snapshot.generation) {
+                    self.remember(hash, address)
+                } else {
+                    &self.fresh
+                }
+            }
+        };
+        Verdict { decision: &entry.decision, series: &entry.series, shard }
+    }
+
+    fn make_room(&mut self, generation: u64) -> bool {
+        self.misses += 1;
+        if generation > self.generation || self.misses > MISSES_BEFORE_RESET {
+            self.index.clear();
+            self.entries.clear();
+            (self.misses, self.generation) = (0, generation.max(self.generation));
+        }
+        self.entries.len() < MEMO_ENTRIES
+    }
+
+    fn remember(&mut self, hash: u32, address: Address<'_>) -> &Entry {
+        let mut entry = std::mem::take(&mut self.fresh);
+        entry.address.extend_from_slice(address.exchange);
+        entry.address.extend_from_slice(address.key);
+        entry.exchange_len = address.exchange.len();
+        self.index.insert_unique(spread(hash), (hash, self.entries.len() as u32), |&(hash, _)| spread(hash));
+        self.entries.push_mut(entry)
+    }
+}
+
+/// The table takes a bucket from a hash's low bits and a tag from its high ones.
+#[inline]
+fn spread(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
+}
+
+impl Entry {
+    #[inline]
+    fn is_for(&self, asker: u64, address: Address<'_>) -> bool {
+        self.asker == asker && self.address.split_at(self.exchange_len) == (address.exchange, address.key)
+    }
+}
+
+impl Verdict<'_> {
+    /// Counts the publish, and lets it pass unless the rules or the limits refuse it.
+    #[inline]
+    pub fn admit(
+        &self,
+        identity: &Identity,
+        insight: &Insight,
+        header: &ContentHeader<'_>,
+    ) -> Result<Tally, Refusal> {
+        insight.count_publish(self.shard, self.series);
+        let limit = identity.snapshot.limits.max_message_bytes.get();
+        if header.body_size > limit as u64 {
+            return Err(self.refuse(identity, insight, Refusal::TooLarge { size: header.body_size, limit }));
+        }
+        if let Some(refusal) = &self.decision.refusal {
+            return Err(self.refuse(identity, insight, Refusal::clone(refusal)));
+        }
+        // Under its own login the broker checks this, and knows who may impersonate.
+        if identity.borrows_logins() {
+            super::rewrite::check_user(identity, header)
+                .map_err(|refusal| self.refuse(identity, insight, refusal))?;
+        }
+        if self.decision.deliveries.is_empty() {
+            insight.count_unroutable(self.series.tally, Stage::Rules, &self.decision.key);
+        }
+        Ok(self.series.tally)
+    }
+
+    /// Counts a refusal of a publish that [`Verdict::admit`] has counted.
+    #[cold]
+    pub fn refuse(&self, identity: &Identity, insight: &Insight, refusal: Refusal) -> Refusal {
+        insight.count_refusal(self.series.tally, refusal.reason());
+        tracing::debug!(
+            tenant = identity.caller.name,
+            shape = key::text(&key::shape::shape(&self.decision.key)),
+            reason = refusal.reason().name(),
+            "publish refused"
+        );
+        refusal
+    }
+}

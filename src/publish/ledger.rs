@@ -1,0 +1,163 @@
+//! The confirm ledger of one client channel: the answers of several brokers, as one sequence of tags.
+
+use std::sync::Arc;
+
+use super::{Merge, Outcome};
+use crate::insight::{Insight, Stage, Tally};
+use crate::upstream::{Answer, Charge, Failure, Window};
+use crate::wire::message::{Head, Message};
+use crate::wire::method::Confirm;
+
+/// What the client gets if its publish reaches no queue.
+#[derive(Debug)]
+pub enum OnReturn {
+    /// It did not set `mandatory`.
+    Nothing,
+    /// The broker's return, which shows the message as it was published.
+    AsIs,
+    /// The returned body under the head that the client sent. No body is kept for this.
+    Restore(Box<(Head, Charge)>),
+}
+
+#[derive(Debug)]
+struct Entry {
+    merge: Merge,
+    tally: Tally,
+    on_return: OnReturn,
+}
+
+#[derive(Debug, Default)]
+pub struct Ledger {
+    /// By publish number.
+    open: Window<Entry>,
+    /// With confirms on: the number of the last publish before them. The client's tags count from there.
+    tag_base: Option<u64>,
+    /// The first publish that will get no answer, because its channel closes over it.
+    abandoned: Option<u64>,
+    returns: Vec<Message>,
+    acks: Vec<u64>,
+    nacks: Vec<u64>,
+}
+
+impl Ledger {
+    pub fn select_confirms(&mut self) {
+        self.tag_base.get_or_insert(self.open.last_tag());
+    }
+
+    /// How many publishes await a broker.
+    pub fn unsettled(&self) -> usize {
+        self.open.len()
+    }
+
+    /// Enters a publish with at least one delivery, and gives its number.
+    #[inline]
+    pub fn open(&mut self, deliveries: usize, tally: Tally, on_return: OnReturn) -> u64 {
+        self.open.push(Entry { merge: Merge::new(deliveries), tally, on_return })
+    }
+
+    /// Enters a publish that awaits nothing.
+    pub fn open_settled(&mut self) {
+        let publish = self.open(0, Tally::default(), OnReturn::Nothing);
+        self.open.take(publish);
+        self.acks.extend(self.tag_of(publish));
+    }
+
+    pub fn queue_return(&mut self, message: Message) {
+        self.returns.push(message);
+    }
+
+    /// One delivery reached a queue, although it is not confirmed yet.
+    pub fn note_queued(&mut self, publish: u64, insight: &Insight) {
+        self.open.get_mut(publish).into_iter().for_each(|entry| insight.note_routed(entry.tally));
+    }
+
+    /// One delivery came back. It must still be settled.
+    pub fn note_return(&mut self, publish: u64, mut message: Message, insight: &Insight) {
+        let Some(entry) = self.open.get_mut(publish) else { return };
+        if entry.merge.note_return() {
+            insight.count_unroutable(entry.tally, Stage::Broker, message.head.address().key);
+            match std::mem::replace(&mut entry.on_return, OnReturn::Nothing) {
+                OnReturn::Nothing => return,
+                OnReturn::AsIs => {}
+                OnReturn::Restore(kept) => message.head = kept.0,
+            }
+            self.returns.push(message);
+        }
+    }
+
+    /// One delivery is over. An error is one that only closing the channel can tell the client.
+    #[inline]
+    pub fn settle(
+        &mut self,
+        publish: u64,
+        result: Result<(), Arc<Failure>>,
+        insight: &Insight,
+    ) -> Result<(), Arc<Failure>> {
+        let is_over = self.open.get_mut(publish).is_some_and(|entry| entry.merge.settle(result));
+        let Some(entry) = is_over.then(|| self.open.take(publish)).flatten() else { return Ok(()) };
+        match (entry.merge.outcome(), self.tag_of(publish)) {
+            (Outcome::Routed, tag) => {
+                insight.note_routed(entry.tally);
+                self.acks.extend(tag);
+            }
+            (Outcome::Unroutable, tag) => self.acks.extend(tag),
+            (Outcome::Failed(failure), Some(_))
+                if matches!(*failure, Failure::Refused(_) | Failure::Login(_)) =>
+            {
+                self.abandoned = Some(self.abandoned.map_or(publish, |first| first.min(publish)));
+                return Err(failure);
+            }
+            (Outcome::Failed(_) | Outcome::Partial(_), Some(tag)) => self.nacks.push(tag),
+            (Outcome::Failed(failure) | Outcome::Partial(failure), None) => return Err(failure),
+        }
+        Ok(())
+    }
+
+    /// [`Ledger::settle`], for a delivery that went over a link.
+    pub fn settle_answer(
+        &mut self,
+        publish: u64,
+        answer: Answer,
+        insight: &Insight,
+    ) -> Result<(), Arc<Failure>> {
+        let result = match answer {
+            Answer::Confirmed => Ok(()),
+            Answer::Returned(message) => {
+                self.note_return(publish, *message, insight);
+                Ok(())
+            }
+            Answer::Failed(failure) => Err(failure),
+        };
+        self.settle(publish, result, insight)
+    }
+
+    #[inline]
+    fn tag_of(&self, publish: u64) -> Option<u64> {
+        publish.checked_sub(self.tag_base?).filter(|tag| *tag > 0)
+    }
+
+    /// Appends the returns, then the nacks, then the acks, as one range wherever no gap is in the way.
+    #[inline]
+    pub fn write(&mut self, out: &mut Vec<u8>, channel: u16, frame_max: usize) {
+        if self.returns.is_empty() && self.nacks.is_empty() && self.acks.is_empty() {
+            return;
+        }
+        self.returns.drain(..).for_each(|message| message.put_return(out, channel, frame_max));
+        self.nacks
+            .drain(..)
+            .for_each(|tag| Confirm { tag, multiple: false, positive: false }.put(out, channel));
+        let first_gap =
+            self.open.oldest().map(|(publish, _)| publish).into_iter().chain(self.abandoned).min();
+        let first_gap = first_gap.map_or(u64::MAX, |publish| self.tag_of(publish).unwrap_or(0));
+        self.acks.sort_unstable();
+        let (range, singles) = self.acks.split_at(self.acks.partition_point(|&tag| tag < first_gap));
+        if let Some(&tag) = range.last() {
+            Confirm { tag, multiple: range.len() > 1, positive: true }.put(out, channel);
+        }
+        singles.iter().for_each(|&tag| Confirm { tag, multiple: false, positive: true }.put(out, channel));
+        self.acks.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests;

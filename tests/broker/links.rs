@@ -1,0 +1,125 @@
+//! Deliveries to another upstream, when it or the way to it fails.
+
+use serde_json::json;
+
+use crate::support::amqp::{Event, Message, message};
+use crate::support::broker::{brokers, upstreams};
+use crate::support::eventually;
+use crate::support::process::Keyway;
+use crate::support::tunnel::{Tunnel, Weather};
+use crate::{ACME, numbers};
+
+/// On `events`, `far` goes to the exchange `name` behind the tunnel, and `both` to the one at home too.
+fn fixture(name: &str, limits: &str) -> (Keyway, Tunnel) {
+    let [a, b] = brokers();
+    let tunnel = Tunnel::to(b.0);
+    let rules = format!(
+        r#"
+        limits = {{ {limits} }}
+        tenants.acme = {{ secret = "s3", home = "a", unrestricted = true }}
+        [exchanges.events]
+        type = "topic"
+        bindings = [
+          {{ key = "both", to = {{ exchange = "{name}" }} }},
+          {{ key = "*", to = {{ upstream = "b", exchange = "{name}" }} }},
+        ]"#
+    );
+    (Keyway::start(&(upstreams(a.0, tunnel.address) + &rules)), tunnel)
+}
+
+#[test]
+fn a_missing_exchange_closes_the_channel_with_the_brokers_words() {
+    let (keyway, _tunnel) = fixture("links.missing", "");
+    let mut client = keyway.client(ACME).confirming();
+    client.publish([message("events", "far", "")]);
+    assert_eq!(client.refusal(), "404 NOT_FOUND - no exchange 'links.missing' in vhost '/'");
+
+    let mut direct = brokers()[1].with_queue("links.missing", "#");
+    client.publish([message("events", "far", "now it exists")]);
+    assert_eq!(client.close(), []);
+    assert_eq!(direct.drain_bodies("links.missing"), ["now it exists"]);
+}
+
+#[test]
+fn one_brokers_nack_is_the_publishers_nack() {
+    let [a, b] = brokers();
+    a.with_queue("links.full", "#");
+    let mut direct = b.direct();
+    direct.declare_exchange("links.full", "fanout", json!({})).unwrap();
+    direct.declare_queue("links.full", json!({"x-max-length": 2, "x-overflow": "reject-publish"})).unwrap();
+    direct.bind("links.full", "links.full", "").unwrap();
+    let (keyway, _tunnel) = fixture("links.full", "");
+
+    let mut client = keyway.client(ACME).confirming();
+    client.publish((1..=4).map(|n| message("events", "both", n)).chain([message("links.full", "home", 5)]));
+    assert_eq!(client.confirms(1..=5).acked(), [1, 2, 5]);
+    assert_eq!(keyway.publish(ACME, "events/far", "").problem(), "503 rejected");
+    assert_eq!(keyway.publish(ACME, "events/both", "").problem(), "504 unknown");
+}
+
+#[test]
+fn a_cut_link_sends_again_in_order() {
+    let mut direct = brokers()[1].with_queue("links.cut", "#");
+    let (keyway, tunnel) = fixture("links.cut", "");
+    let mut client = keyway.client(ACME).confirming();
+    client.publish([message("events", "far", 1)]);
+    assert_eq!(client.confirms(1..=1).acked(), [1]);
+
+    tunnel.set(Weather::Mute);
+    client.publish((2..=50).map(|n| message("events", "far", n)));
+    let mut arrived = Vec::new();
+    eventually("the broker has them", || {
+        arrived.extend(direct.drain_bodies("links.cut"));
+        arrived == numbers(1..=50)
+    });
+    tunnel.set(Weather::Down);
+    client.publish((51..=100).map(|n| message("events", "far", n)));
+    eventually("the loss is noticed", || keyway.logs().contains("link lost"));
+    tunnel.set(Weather::Clear);
+    assert_eq!(client.confirms(2..=100).acked().len(), 99);
+    assert_eq!(direct.drain_bodies("links.cut"), numbers(2..=100));
+    assert!(keyway.metric("keyway_resends_total", "upstream=b") >= 49);
+}
+
+#[test]
+fn an_upstream_that_stays_away_fails_its_own_deliveries_and_no_others() {
+    let _queues = brokers().map(|broker| broker.with_queue("links.away", "#"));
+    let (keyway, tunnel) = fixture("links.away", "publish_timeout = '1s'");
+    assert_eq!(keyway.publish(ACME, "events/far", "").status, 200);
+    tunnel.set(Weather::Mute);
+    assert_eq!(keyway.publish(ACME, "events/far", "").problem(), "504 unknown");
+    tunnel.set(Weather::Down);
+    eventually("the loss is noticed", || keyway.logs().contains("link lost"));
+    assert_eq!(keyway.publish(ACME, "events/far", "").problem(), "503 unavailable");
+
+    let mut client = keyway.client(ACME).confirming();
+    client.publish([message("events", "far", ""), message("links.away", "home", "")]);
+    assert_eq!(client.confirms(2..=2).acked(), [2]);
+    assert_eq!(client.confirms(1..=1).answers, [(1, false)].into());
+
+    let mut unconfirmed = keyway.client(ACME);
+    unconfirmed.publish([message("events", "far", "")]);
+    unconfirmed.send_close();
+    assert!(
+        matches!(unconfirmed.event(), Event::ChannelClosed(reason) if reason.contains("could not be delivered"))
+    );
+    assert!(matches!(unconfirmed.event(), Event::ConnectionClosed(_)));
+}
+
+#[test]
+fn a_full_buffer_pauses_amqp_and_turns_http_away_and_loses_nothing() {
+    let mut direct = brokers()[1].with_queue("links.buffer", "#");
+    let (keyway, tunnel) = fixture("links.buffer", "max_buffered_bytes = 100_000");
+    tunnel.set(Weather::Frozen);
+    let mut client = keyway.client(ACME).confirming();
+    let sent: Vec<Message> = (1..=100).map(|n| message("events", "far", format!("{n:10000}"))).collect();
+    std::thread::scope(|scope| {
+        scope.spawn(|| client.publish(sent.clone()));
+        eventually("the buffer fills", || keyway.metric("keyway_publishes_total", "") >= 10);
+        assert_eq!(keyway.publish(ACME, "events/far", "").problem(), "503 unavailable");
+        assert_eq!(keyway.metric("keyway_publishes_total", ""), 10);
+        tunnel.set(Weather::Clear);
+    });
+    assert_eq!(client.confirms(1..=100).acked().len(), 100);
+    assert!(direct.drain("links.buffer").iter().map(|got| &got.body).eq(sent.iter().map(|sent| &sent.body)));
+}

@@ -1,0 +1,26 @@
+//! keyway between real clients and two real RabbitMQ nodes. Run these with `scripts/test`.
+
+mod closing;
+mod end_to_end;
+mod http;
+mod links;
+mod relay;
+mod reload;
+mod returns;
+#[path = "../support/mod.rs"]
+pub mod support;
+
+use support::broker::{brokers, upstreams};
+use support::process::Keyway;
+
+const ACME: &str = "acme:s3";
+
+/// keyway before both brokers, with these rules added.
+fn start(rules: &str) -> Keyway {
+    let [a, b] = brokers();
+    Keyway::start(&(upstreams(a.0, b.0) + rules))
+}
+
+fn numbers(range: impl IntoIterator<Item = u64>) -> Vec<String> {
+    range.into_iter().map(|number| number.to_string()).collect()
+}

@@ -1,0 +1,11 @@
+//! The binary against its `stdout:` upstream. These tests need no server.
+
+mod bad_input;
+mod metrics;
+mod readme;
+mod reload;
+#[path = "../support/mod.rs"]
+pub mod support;
+
+const DEMO: &str = include_str!("../../config/demo.toml");
+const ACME: &str = "acme:demo";

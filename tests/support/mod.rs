@@ -1,0 +1,20 @@
+//! What the integration tests share. They know keyway only from the outside.
+
+pub mod amqp;
+pub mod broker;
+pub mod process;
+pub mod tunnel;
+
+use std::time::{Duration, Instant};
+
+/// Far longer than anything takes, so that only a real hang reaches it.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}

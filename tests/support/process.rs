@@ -1,0 +1,187 @@
+//! The real binary, on free ports.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::amqp::Amqp;
+use super::{PATIENCE, eventually};
+
+pub struct Keyway {
+    child: Child,
+    folder: TempDir,
+    agent: ureq::Agent,
+    pub amqp: SocketAddr,
+    pub http: SocketAddr,
+    pub admin: SocketAddr,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub body: String,
+}
+
+impl Reply {
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
+    }
+
+    /// The status and the problem's `code`, such as `403 forbidden`.
+    pub fn problem(&self) -> String {
+        format!("{} {}", self.status, self.json()["code"].as_str().unwrap_or_default())
+    }
+}
+
+pub fn command() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_keyway"))
+}
+
+impl Keyway {
+    pub fn start(rules: &str) -> Self {
+        Self::start_with_files(&[("rules.toml", rules)])
+    }
+
+    pub fn start_with_files(files: &[(&str, &str)]) -> Self {
+        let folder = TempDir::new().unwrap();
+        files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+        Self::spawn(folder, &["--config", "rules.toml"])
+    }
+
+    pub fn observing(url: &str) -> Self {
+        Self::spawn(TempDir::new().unwrap(), &["--upstream", url])
+    }
+
+    fn spawn(folder: TempDir, arguments: &[&str]) -> Self {
+        let child = command()
+            .args(["run", "--amqp=127.0.0.1:0", "--http=127.0.0.1:0", "--admin=127.0.0.1:0", "--threads=2"])
+            .args(["--log-format=json", "--log-level=debug"])
+            .args(arguments)
+            .current_dir(&folder)
+            .stdout(File::create(folder.path().join("stdout")).unwrap())
+            .stderr(File::create(folder.path().join("stderr")).unwrap())
+            .spawn()
+            .unwrap();
+        let agent = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .timeout_global(Some(PATIENCE));
+        let unknown = SocketAddr::from(([127, 0, 0, 1], 0));
+        let mut keyway =
+            Self { child, folder, agent: agent.build().into(), amqp: unknown, http: unknown, admin: unknown };
+        eventually("keyway listens", || {
+            assert_eq!(keyway.child.try_wait().unwrap(), None, "keyway did not start");
+            let lines = json_lines(&keyway.logs());
+            let Some(line) = lines.iter().find(|line| line["message"] == "listening") else { return false };
+            [keyway.amqp, keyway.http, keyway.admin] =
+                ["amqp", "http", "admin"].map(|name| line[name].as_str().unwrap().parse().unwrap());
+            true
+        });
+        keyway
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn logs(&self) -> String {
+        fs::read_to_string(self.path("stderr")).unwrap()
+    }
+
+    /// What the `stdout:` upstream has printed.
+    pub fn printed(&self) -> Vec<Value> {
+        json_lines(&fs::read_to_string(self.path("stdout")).unwrap())
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        eventually("keyway exits", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+
+    /// Replaces the file in one step, as a deployment would.
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.path("next"), text).unwrap();
+        fs::rename(self.path("next"), self.path(name)).unwrap();
+    }
+
+    /// For rules whose admin token is `admin`.
+    pub fn reload(&self, rules: &str) -> Reply {
+        self.write("rules.toml", rules);
+        self.post(self.admin, "/-/reload", &[("authorization", "Bearer admin")], b"")
+    }
+
+    /// A client with channel 1 open.
+    pub fn client(&self, login: &str) -> Amqp {
+        Amqp::open(self.amqp, login)
+    }
+
+    pub fn admin_get(&self, path: &str) -> Reply {
+        reply(self.agent.get(format!("http://{}{path}", self.admin)).call())
+    }
+
+    pub fn post(&self, address: SocketAddr, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+        let request = self.agent.post(format!("http://{address}{path}"));
+        reply(headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).send(body))
+    }
+
+    /// `login` is `user:password`, and `target` is `exchange/key`.
+    pub fn publish_with(&self, login: &str, target: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+        let basic = format!("Basic {}", BASE64_STANDARD.encode(login));
+        let headers = [headers, &[("authorization", &basic)]].concat();
+        self.post(self.http, &format!("/v1/publish/{target}"), &headers, body)
+    }
+
+    pub fn publish(&self, login: &str, target: &str, body: &str) -> Reply {
+        self.publish_with(login, target, &[], body.as_bytes())
+    }
+
+    /// The sum of the series that have all these labels. Write them as `a=x,b=y`.
+    pub fn metric(&self, name: &str, labels: &str) -> u64 {
+        let wanted = labels.split(',').filter_map(|pair| pair.split_once('='));
+        let wanted: Vec<_> = wanted.map(|(name, value)| format!("{name}=\"{value}\"")).collect();
+        (self.admin_get("/metrics").body.lines())
+            .filter(|line| {
+                line.split(['{', ' ']).next() == Some(name) && wanted.iter().all(|pair| line.contains(pair))
+            })
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
+            .sum()
+    }
+}
+
+impl Drop for Keyway {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+        let logs = self.logs();
+        if std::thread::panicking() {
+            logs.lines().rev().take(20).for_each(|line| eprintln!("{line}"));
+        } else {
+            assert!(!logs.contains("panicked"), "{logs}");
+        }
+    }
+}
+
+fn reply(result: Result<ureq::http::Response<ureq::Body>, ureq::Error>) -> Reply {
+    let mut response = result.unwrap();
+    Reply { status: response.status().as_u16(), body: response.body_mut().read_to_string().unwrap() }
+}
+
+/// The last line may still be being written.
+fn json_lines(text: &str) -> Vec<Value> {
+    let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    whole.map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"))).collect()
+}

@@ -1,0 +1,82 @@
+//! A TCP relay in front of a broker, to make the network fail on demand.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Weather {
+    #[default]
+    Clear,
+    /// The broker's bytes are held back.
+    Mute,
+    /// Nothing passes in either direction.
+    Frozen,
+    /// Connections are cut, and new ones too.
+    Down,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<(Weather, Vec<TcpStream>)>,
+    changed: Condvar,
+}
+
+pub struct Tunnel {
+    pub address: SocketAddr,
+    shared: Arc<Shared>,
+}
+
+impl Tunnel {
+    pub fn to(broker: SocketAddr) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let tunnel = Self { address: listener.local_addr().unwrap(), shared: Arc::default() };
+        let shared = tunnel.shared.clone();
+        thread::spawn(move || {
+            for near in listener.incoming().flatten() {
+                let mut state = shared.state.lock().unwrap();
+                if state.0 == Weather::Down {
+                    continue;
+                }
+                let far = TcpStream::connect(broker).unwrap();
+                for (from, to, is_brokers) in [(&near, &far, false), (&far, &near, true)] {
+                    let (from, to, shared) =
+                        (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
+                    thread::spawn(move || pump(from, to, is_brokers, &shared));
+                }
+                state.1.extend([near, far]);
+            }
+        });
+        tunnel
+    }
+
+    pub fn set(&self, weather: Weather) {
+        let mut state = self.shared.state.lock().unwrap();
+        state.0 = weather;
+        if weather == Weather::Down {
+            state.1.drain(..).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+        }
+        self.shared.changed.notify_all();
+    }
+}
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        self.set(Weather::Down);
+    }
+}
+
+fn pump(mut from: TcpStream, mut to: TcpStream, is_brokers: bool, shared: &Shared) {
+    let mut chunk = vec![0; 64 << 10];
+    to.set_nodelay(true).unwrap();
+    while let Ok(count @ 1..) = from.read(&mut chunk) {
+        let is_held =
+            |state: &mut (Weather, _)| state.0 == Weather::Frozen || (is_brokers && state.0 == Weather::Mute);
+        drop(shared.changed.wait_while(shared.state.lock().unwrap(), is_held));
+        if to.write_all(&chunk[..count]).is_err() {
+            break;
+        }
+    }
+    drop(to.shutdown(Shutdown::Write));
+}
