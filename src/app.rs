@@ -47,7 +47,7 @@ async fn serve(
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let hangups = signal(SignalKind::hangup())?;
-    let hub = Hub::start(snapshot, Insight::start(settings.threads.get())?);
+    let hub = Hub::start(snapshot, Insight::start()?);
 
     let [amqp, http] = {
         let _on_data_threads = data.enter();

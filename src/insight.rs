@@ -13,11 +13,10 @@ use prometheus::{Registry, TextEncoder};
 
 use crate::key::{self, shape::shape};
 use crate::policy::{Decision, Prefix, Reason};
-use family::{Family, Slot, Spec};
+use family::{Family, Shard, Slot, Spec};
 use labels::Labels;
 use routed::{PrefixId, RoutedPrefixes};
 
-pub use family::Shard;
 pub use health::{Health, UpstreamMetrics};
 
 const PUBLISHES: Spec = Spec {
@@ -104,6 +103,24 @@ pub struct Tally {
     unjudged: Option<PrefixId>,
 }
 
+/// One thread's share of the counters that every publish moves.
+pub struct Recorder {
+    publishes: Shard,
+    shapes: Shard,
+    unknown_prefixes: Shard,
+}
+
+impl Recorder {
+    #[inline]
+    pub fn count_publish(&mut self, series: &Series) {
+        self.publishes.add(series.tally.publishes);
+        self.shapes.add(series.shape);
+        if let Some(slot) = series.unknown_prefix {
+            self.unknown_prefixes.add(slot);
+        }
+    }
+}
+
 pub struct Insight {
     publishes: Family,
     shapes: Family,
@@ -117,9 +134,9 @@ pub struct Insight {
 
 impl Insight {
     /// Starts the thread that lets newly frequent labels in. It ends when the last handle is dropped.
-    pub fn start(threads: usize) -> std::io::Result<Arc<Self>> {
+    pub fn start() -> std::io::Result<Arc<Self>> {
         let registry = Registry::new();
-        let family = |spec| Family::registered(spec, threads, &registry);
+        let family = |spec| Family::registered(spec, &registry);
         let insight = Arc::new(Self {
             publishes: family(&PUBLISHES),
             shapes: family(&SHAPES),
@@ -155,7 +172,7 @@ impl Insight {
 
     /// Changes whenever a [`Series`] that was resolved earlier may have become wrong.
     pub fn epoch(&self) -> u64 {
-        self.publishes.epoch() + self.shapes.epoch() + self.unknown_prefixes.epoch()
+        self.moved_on_arrival().into_iter().map(Family::epoch).sum()
     }
 
     pub fn resolve(&self, origin: Origin<'_>, decision: &Decision) -> Series {
@@ -182,17 +199,18 @@ impl Insight {
     /// A folded label must be resolved again now and then, or it would never be seen to be frequent.
     #[inline]
     pub fn wants_resolving(&self, series: &Series) -> bool {
-        series.folded
-            && [&self.publishes, &self.shapes, &self.unknown_prefixes].iter().all(|f| f.takes_samples())
+        series.folded && self.moved_on_arrival().into_iter().all(Family::takes_samples)
+    }
+
+    /// Each thread that counts publishes takes one, and keeps it.
+    pub fn new_recorder(&self) -> Recorder {
+        let [publishes, shapes, unknown_prefixes] = self.moved_on_arrival().map(Family::new_shard);
+        Recorder { publishes, shapes, unknown_prefixes }
     }
 
     #[inline]
-    pub fn count_publish(&self, shard: Shard, series: &Series) {
-        self.publishes.add(shard, series.tally.publishes);
-        self.shapes.add(shard, series.shape);
-        if let Some(slot) = series.unknown_prefix {
-            self.unknown_prefixes.add(shard, slot);
-        }
+    fn moved_on_arrival(&self) -> [&Family; 3] {
+        [&self.publishes, &self.shapes, &self.unknown_prefixes]
     }
 
     pub fn count_refusal(&self, tally: Tally, reason: Reason) {
@@ -221,6 +239,6 @@ impl Insight {
     fn count(&self, family: &Family, tally: Tally, rest: &[&[u8]]) {
         let mut labels = self.publishes.labels_of(tally.publishes).first(2);
         rest.iter().for_each(|value| labels.push(value));
-        family.add(Shard::current(), family.slot(&labels).0);
+        family.count(&labels);
     }
 }

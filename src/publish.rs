@@ -9,6 +9,7 @@ mod merge;
 mod rewrite;
 
 use std::cell::RefCell;
+use std::sync::{Arc, Weak};
 
 pub use hub::Hub;
 pub use identity::{Identity, LoginError};
@@ -21,17 +22,24 @@ pub use rewrite::{Rewriter, changes_header, vet_for_link};
 use crate::insight::Insight;
 
 /// A thread's working memory for publishes. Connections share it, so an idle one costs none.
-#[derive(Default)]
 pub struct Desk {
+    /// What the judge counts for. The handle keeps its address from being used again.
+    insight: Weak<Insight>,
     pub judge: Judge,
     pub rewriter: Rewriter,
 }
 
 impl Desk {
     /// Lends the thread's desk for one batch of work.
-    pub fn with<T>(insight: &Insight, work: impl FnOnce(&mut Self) -> T) -> T {
-        thread_local!(static DESK: RefCell<Desk> = RefCell::default());
+    pub fn with<T>(insight: &Arc<Insight>, work: impl FnOnce(&mut Self) -> T) -> T {
+        thread_local!(static DESK: RefCell<Option<Desk>> = const { RefCell::new(None) });
         DESK.with_borrow_mut(|desk| {
+            desk.take_if(|desk| desk.insight.as_ptr() != Arc::as_ptr(insight));
+            let desk = desk.get_or_insert_with(|| Self {
+                insight: Arc::downgrade(insight),
+                judge: Judge::new(insight),
+                rewriter: Rewriter::default(),
+            });
             desk.judge.begin_batch(insight);
             work(desk)
         })

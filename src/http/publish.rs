@@ -102,9 +102,9 @@ fn send(
     mut body: ReadBody,
     mandatory: Option<bool>,
 ) -> Result<Sent, Problem> {
-    let insight = &*connection.hub.insight;
+    let insight = &connection.hub.insight;
     Desk::with(insight, |desk| {
-        let verdict = desk.judge.weigh(identity, insight, Protocol::Http, address, header);
+        let mut verdict = desk.judge.weigh(identity, insight, Protocol::Http, address, header);
         let (tally, decision) = (verdict.admit(identity, insight, header)?, verdict.decision);
         let vetted =
             decision.deliveries.iter().try_for_each(|delivery| vet_for_link(identity, header, delivery));

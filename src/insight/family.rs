@@ -3,7 +3,7 @@
 //! A series is a slot in one array for each thread, so counting takes no lock and shares no cache line.
 //! When the slots run short, labels are folded into `__other__`, from the last to the first.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arc_swap::ArcSwap;
@@ -38,15 +38,14 @@ impl Slot {
     }
 }
 
-/// Which of the counter arrays a thread writes to.
-#[derive(Debug, Clone, Copy)]
-pub struct Shard(usize);
+/// One thread's counts, by slot. Nobody else writes to them, so adding needs no atomic instruction.
+pub struct Shard(Arc<[AtomicU64]>);
 
 impl Shard {
-    pub fn current() -> Self {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static SHARD: Shard = Shard(THREADS.fetch_add(1, Relaxed)));
-        SHARD.with(|shard| *shard)
+    #[inline]
+    pub fn add(&mut self, slot: Slot) {
+        let count = &self.0[slot.index()];
+        count.store(count.load(Relaxed) + 1, Relaxed);
     }
 }
 
@@ -65,19 +64,37 @@ struct Shared {
     spec: &'static Spec,
     description: Desc,
     index: ArcSwap<Index>,
-    /// A power of two of them.
-    shards: Box<[Box<[AtomicU64]>]>,
-    /// Slots that lost their series but that a thread may still add to. The lock also orders index changes.
-    retired: Mutex<Vec<Slot>>,
+    /// For rare events, which any thread may count.
+    common: Arc<[AtomicU64]>,
+    /// The lock also orders changes to the index.
+    books: Mutex<Books>,
     epoch: AtomicU64,
     /// Some of the labels that found no slot.
     samples: ArrayQueue<Box<Labels>>,
 }
 
-type Retired<'a> = MutexGuard<'a, Vec<Slot>>;
+struct Books {
+    /// `common`, and every [`Shard`].
+    shards: Vec<Arc<[AtomicU64]>>,
+    /// By slot: what it inherited from retired slots, less what it left to others. It wraps around.
+    transfers: Vec<u64>,
+    /// Slots that lost their series but that a thread may still add to.
+    retired: Vec<Slot>,
+}
+
+impl Books {
+    fn total(&self, slot: Slot) -> u64 {
+        let counts = self.shards.iter().map(|shard| shard[slot.index()].load(Relaxed));
+        counts.fold(self.transfers[slot.index()], u64::wrapping_add)
+    }
+}
+
+fn zeros(count: usize) -> Arc<[AtomicU64]> {
+    (0..count).map(|_| AtomicU64::new(0)).collect()
+}
 
 impl Family {
-    pub fn registered(spec: &'static Spec, threads: usize, registry: &Registry) -> Self {
+    pub fn registered(spec: &'static Spec, registry: &Registry) -> Self {
         let names = spec.labels.iter().map(|name| name.to_string()).collect();
         let unused = Arc::new(Labels::new(&vec![OTHER.as_bytes(); spec.labels.len()]));
         let index = Index {
@@ -85,14 +102,16 @@ impl Family {
             free: (0..spec.capacity as u16).rev().map(Slot).collect(),
             ..Index::default()
         };
-        let shard = |_| (0..spec.capacity).map(|_| AtomicU64::new(0)).collect();
+        let common = zeros(spec.capacity);
+        let books =
+            Books { shards: vec![common.clone()], transfers: vec![0; spec.capacity], retired: Vec::new() };
         let family = Self(Arc::new(Shared {
             spec,
             description: Desc::new(spec.name.into(), spec.help.into(), names, Default::default())
                 .expect("valid names"),
             index: ArcSwap::from_pointee(index),
-            shards: (0..threads.next_power_of_two()).map(shard).collect(),
-            retired: Mutex::default(),
+            common,
+            books: Mutex::new(books),
             epoch: AtomicU64::new(0),
             samples: ArrayQueue::new(SAMPLES),
         }));
@@ -100,9 +119,12 @@ impl Family {
         family
     }
 
-    #[inline]
-    pub fn add(&self, shard: Shard, slot: Slot) {
-        self.0.shards[shard.0 & (self.0.shards.len() - 1)][slot.index()].fetch_add(1, Relaxed);
+    pub fn new_shard(&self) -> Shard {
+        Shard(self.lock().shards.push_mut(zeros(self.0.spec.capacity)).clone())
+    }
+
+    pub fn count(&self, labels: &Labels) {
+        self.0.common[self.slot(labels).0.index()].fetch_add(1, Relaxed);
     }
 
     pub fn epoch(&self) -> u64 {
@@ -148,18 +170,18 @@ impl Family {
         if folds == open_labels { 0 } else { LAST_RESORT + SWAPS + (open_labels - 1 - folds) * capacity / 16 }
     }
 
-    fn lock(&self) -> Retired<'_> {
-        self.0.retired.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Books> {
+        self.0.books.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn edit<T>(&self, _lock: &Retired<'_>, change: impl FnOnce(&mut Index) -> T) -> T {
+    fn edit<T>(&self, _lock: &Books, change: impl FnOnce(&mut Index) -> T) -> T {
         let mut index = Index::clone(&self.0.index.load());
         let result = change(&mut index);
         self.0.index.store(Arc::new(index));
         result
     }
 
-    fn admit(&self, lock: &Retired<'_>, labels: &Labels, reserve: usize) -> Option<Slot> {
+    fn admit(&self, lock: &Books, labels: &Labels, reserve: usize) -> Option<Slot> {
         let index = self.0.index.load();
         if let known @ Some(_) = index.slots.get(labels).copied() {
             return known;
@@ -188,10 +210,15 @@ impl Family {
 
     /// Every series with its count.
     pub fn series(&self) -> Vec<(Arc<Labels>, Slot, u64)> {
-        let lock = self.lock();
-        self.fold_retired(&lock);
-        let total = |slot: Slot| self.0.shards.iter().map(|shard| shard[slot.index()].load(Relaxed)).sum();
-        self.0.index.load().slots.iter().map(|(labels, &slot)| (labels.clone(), slot, total(slot))).collect()
+        let mut books = self.lock();
+        self.fold_retired(&mut books);
+        self.0
+            .index
+            .load()
+            .slots
+            .iter()
+            .map(|(labels, &slot)| (labels.clone(), slot, books.total(slot)))
+            .collect()
     }
 
     /// Gives `labels` a series in place of the one in `victim`, whose count moves to `__other__`.
@@ -199,27 +226,27 @@ impl Family {
         let mut lock = self.lock();
         let slot = self.admit(&lock, labels, LAST_RESORT)?;
         self.edit(&lock, |index| index.slots.remove(&index.labels[victim.index()]));
-        lock.push(victim);
+        lock.retired.push(victim);
         self.0.epoch.fetch_add(1, Relaxed);
         Some(slot)
     }
 
     /// Frees the retired slots. By now, every thread has seen the new epoch or has been idle.
     pub fn release_retired(&self) {
-        let mut lock = self.lock();
-        if !lock.is_empty() {
-            self.fold_retired(&lock);
-            self.edit(&lock, |index| index.free.extend(lock.iter()));
-            lock.clear();
+        let mut books = self.lock();
+        if !books.retired.is_empty() {
+            self.fold_retired(&mut books);
+            self.edit(&books, |index| index.free.extend(&books.retired));
+            books.retired.clear();
         }
     }
 
-    fn fold_retired(&self, lock: &Retired<'_>) {
-        for &slot in lock.iter() {
-            let heir = self.fold(&self.labels_of(slot), |labels, reserve| self.admit(lock, labels, reserve));
-            for shard in &self.0.shards {
-                shard[heir.index()].fetch_add(shard[slot.index()].swap(0, Relaxed), Relaxed);
-            }
+    fn fold_retired(&self, books: &mut Books) {
+        for slot in books.retired.clone() {
+            let heir = self.fold(&self.labels_of(slot), |labels, reserve| self.admit(books, labels, reserve));
+            let (count, transfers) = (books.total(slot), &mut books.transfers);
+            transfers[slot.index()] = transfers[slot.index()].wrapping_sub(count);
+            transfers[heir.index()] = transfers[heir.index()].wrapping_add(count);
         }
     }
 }

@@ -85,14 +85,14 @@ impl Rotation {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Shard, UNKNOWN_PREFIXES};
+    use super::super::UNKNOWN_PREFIXES;
     use super::*;
 
     #[test]
     fn after_a_flood_the_total_is_exact_and_a_frequent_label_gets_in() {
-        let family = Family::registered(&UNKNOWN_PREFIXES, 2, &prometheus::Registry::new());
+        let family = Family::registered(&UNKNOWN_PREFIXES, &prometheus::Registry::new());
         let labels = |exchange: &str, prefix: &[u8]| Labels::new(&[b"acme", exchange.as_bytes(), prefix]);
-        let count = |labels: Labels| family.add(Shard::current(), family.slot(&labels).0);
+        let count = |labels: Labels| family.count(&labels);
         let (mut rotation, mut random) = (Rotation::default(), fastrand::Rng::with_seed(1));
         for n in 0..50_000 {
             count(labels(&format!("e{}", n % 500), &random.u64(..).to_be_bytes()));

@@ -1,12 +1,12 @@
 //! Deciding and counting a publish, with a memo for the addresses that keep coming back.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use super::Identity;
-use crate::insight::{Insight, Origin, Protocol, Series, Shard, Stage, Tally};
+use crate::insight::{Insight, Origin, Protocol, Recorder, Series, Stage, Tally};
 use crate::key::{self, KeyBuf};
 use crate::policy::{Decision, Refusal, Scratch};
 use crate::wire::MAX_SHORT_STRING;
@@ -20,6 +20,9 @@ const MISSES_BEFORE_RESET: u32 = 1 << 16;
 /// A decision with more deliveries is not worth its memory.
 const MOST_REMEMBERED_DELIVERIES: usize = 8;
 
+/// In place of an epoch, for an entry whose series have not been looked up.
+const UNRESOLVED: u64 = u64::MAX;
+
 pub struct Judge {
     hasher: RandomState,
     /// Each entry's hash and its place in `entries`.
@@ -30,7 +33,7 @@ pub struct Judge {
     misses: u32,
     generation: u64,
     epoch: u64,
-    shard: Shard,
+    recorder: Recorder,
     pub scratch: Scratch,
 }
 
@@ -50,32 +53,21 @@ struct Entry {
 pub struct Verdict<'a> {
     pub decision: &'a Decision,
     series: &'a Series,
-    shard: Shard,
-}
-
-impl Default for Judge {
-    fn default() -> Self {
-        let (hasher, index, entries, fresh, scratch) = Default::default();
-        Self {
-            hasher,
-            index,
-            entries,
-            fresh,
-            scratch,
-            misses: 0,
-            generation: 0,
-            epoch: 0,
-            shard: Shard::current(),
-        }
-    }
+    recorder: &'a mut Recorder,
 }
 
 impl Judge {
+    pub(super) fn new(insight: &Insight) -> Self {
+        let (hasher, index, entries, fresh, scratch) = Default::default();
+        let recorder = insight.new_recorder();
+        Self { hasher, index, entries, fresh, scratch, recorder, misses: 0, generation: 0, epoch: 0 }
+    }
+
     pub(super) fn begin_batch(&mut self, insight: &Insight) {
         self.epoch = insight.epoch();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn weigh(
         &mut self,
         identity: &Identity,
@@ -84,42 +76,47 @@ impl Judge {
         address: Address<'_>,
         header: &ContentHeader<'_>,
     ) -> Verdict<'_> {
-        let origin = Origin { tenant: &identity.caller.name, exchange: address.exchange, protocol };
         let asker = identity.caller.id << 1 | protocol as u64;
-        let hash = self.hasher.hash_one((asker, address)) as u32;
+        let hash = self.hash(asker, address);
         let is_it = |&(_, place): &(u32, u32)| self.entries[place as usize].is_for(asker, address);
-        let remembered = self.index.find(spread(hash), is_it).filter(|_| !header.has_copies);
-        let (epoch, shard) = (self.epoch, self.shard);
-        let entry = match remembered {
-            Some(&(_, place)) => {
-                let entry = &mut self.entries[place as usize];
-                if entry.epoch != epoch || insight.wants_resolving(&entry.series) {
-                    (entry.epoch, entry.series) = (epoch, insight.resolve(origin, &entry.decision));
-                }
-                entry
-            }
-            None => {
-                let fresh = &mut self.fresh;
-                identity.snapshot.decide(
-                    &identity.caller,
-                    address,
-                    header,
-                    &mut self.scratch,
-                    &mut fresh.decision,
-                );
-                (fresh.asker, fresh.epoch, fresh.series) =
-                    (asker, epoch, insight.resolve(origin, &fresh.decision));
-                let is_reusable = !header.has_copies
-                    && fresh.decision.deliveries.len() <= MOST_REMEMBERED_DELIVERIES
-                    && address.exchange.len().max(address.key.len()) <= MAX_SHORT_STRING;
-                if is_reusable && self.make_room(identity.snapshot.generation) {
-                    self.remember(hash, address)
-                } else {
-                    &self.fresh
-                }
-            }
+        let place = match self.index.find(spread(hash), is_it) {
+            Some(&(_, place)) if !header.has_copies => Some(place as usize),
+            _ => self.decide(identity, asker, hash, address, header),
         };
-        Verdict { decision: &entry.decision, series: &entry.series, shard }
+        let entry = place.map_or(&mut self.fresh, |place| &mut self.entries[place]);
+        if entry.epoch != self.epoch || insight.wants_resolving(&entry.series) {
+            let origin = Origin { tenant: &identity.caller.name, exchange: address.exchange, protocol };
+            (entry.epoch, entry.series) = (self.epoch, insight.resolve(origin, &entry.decision));
+        }
+        Verdict { decision: &entry.decision, series: &entry.series, recorder: &mut self.recorder }
+    }
+
+    #[inline]
+    fn hash(&self, asker: u64, address: Address<'_>) -> u32 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(address.exchange);
+        hasher.write(address.key);
+        hasher.write_u64(asker);
+        hasher.finish() as u32
+    }
+
+    /// Gives the decision's place in the memo, if it got one.
+    #[inline(never)]
+    fn decide(
+        &mut self,
+        identity: &Identity,
+        asker: u64,
+        hash: u32,
+        address: Address<'_>,
+        header: &ContentHeader<'_>,
+    ) -> Option<usize> {
+        let fresh = &mut self.fresh;
+        identity.snapshot.decide(&identity.caller, address, header, &mut self.scratch, &mut fresh.decision);
+        (fresh.asker, fresh.epoch) = (asker, UNRESOLVED);
+        let is_reusable = !header.has_copies
+            && fresh.decision.deliveries.len() <= MOST_REMEMBERED_DELIVERIES
+            && address.exchange.len().max(address.key.len()) <= MAX_SHORT_STRING;
+        (is_reusable && self.make_room(identity.snapshot.generation)).then(|| self.remember(hash, address))
     }
 
     fn make_room(&mut self, generation: u64) -> bool {
@@ -132,13 +129,14 @@ impl Judge {
         self.entries.len() < MEMO_ENTRIES
     }
 
-    fn remember(&mut self, hash: u32, address: Address<'_>) -> &Entry {
+    fn remember(&mut self, hash: u32, address: Address<'_>) -> usize {
         let mut entry = std::mem::take(&mut self.fresh);
         entry.address.extend_from_slice(address.exchange);
         entry.address.extend_from_slice(address.key);
         entry.exchange_len = address.exchange.len();
         self.index.insert_unique(spread(hash), (hash, self.entries.len() as u32), |&(hash, _)| spread(hash));
-        self.entries.push_mut(entry)
+        self.entries.push(entry);
+        self.entries.len() - 1
     }
 }
 
@@ -157,14 +155,14 @@ impl Entry {
 
 impl Verdict<'_> {
     /// Counts the publish, and lets it pass unless the rules or the limits refuse it.
-    #[inline]
+    #[inline(always)]
     pub fn admit(
-        &self,
+        &mut self,
         identity: &Identity,
         insight: &Insight,
         header: &ContentHeader<'_>,
     ) -> Result<Tally, Refusal> {
-        insight.count_publish(self.shard, self.series);
+        self.recorder.count_publish(self.series);
         let limit = identity.snapshot.limits.max_message_bytes.get();
         if header.body_size > limit as u64 {
             return Err(self.refuse(identity, insight, Refusal::TooLarge { size: header.body_size, limit }));

@@ -1,6 +1,6 @@
 //! Recognizing a returned message. A return has no delivery tag, only what was published.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 use std::sync::LazyLock;
 
 use foldhash::fast::RandomState;
@@ -22,7 +22,10 @@ pub struct Fingerprint {
 impl Fingerprint {
     #[inline]
     pub fn of_address(address: Address<'_>) -> Self {
-        Self { address: HASHER.hash_one(address), body: 0, properties: 0 }
+        let mut hasher = HASHER.build_hasher();
+        hasher.write(address.exchange);
+        hasher.write(address.key);
+        Self { address: hasher.finish(), body: 0, properties: 0 }
     }
 
     /// Leaves out what RabbitMQ changes: it sorts the headers, removes `BCC` and fills in `reply_to`.

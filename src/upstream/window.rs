@@ -70,9 +70,11 @@ impl<T> Window<T> {
 
     #[inline]
     pub fn take(&mut self, tag: u64) -> Option<T> {
+        if self.entries.front()?.0 == tag {
+            return self.take_through(tag);
+        }
         let value = self.slot(tag)?.take()?;
         self.open -= 1;
-        while self.entries.pop_front_if(|entry| entry.1.is_none()).is_some() {}
         if self.entries.len() > 2 * self.open + 64 {
             self.entries.retain(|entry| entry.1.is_some());
         }
@@ -82,8 +84,10 @@ impl<T> Window<T> {
     /// Takes the oldest entry, if its tag is at most `tag`.
     #[inline]
     pub fn take_through(&mut self, tag: u64) -> Option<T> {
-        let oldest = self.entries.front().map(|entry| entry.0).filter(|oldest| *oldest <= tag)?;
-        self.take(oldest)
+        let (_, value) = self.entries.pop_front_if(|entry| entry.0 <= tag)?;
+        self.open -= 1;
+        while self.entries.pop_front_if(|entry| entry.1.is_none()).is_some() {}
+        value
     }
 }
 

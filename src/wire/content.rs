@@ -107,7 +107,7 @@ pub struct ContentHeader<'a> {
 }
 
 impl<'a> ContentHeader<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn parse(payload: &'a [u8]) -> Result<Self, Malformed> {
         let (mut headers, mut user_id) = (Table::default(), None);
         let body_size = visit_properties(payload, |property, value| match property {

@@ -71,7 +71,7 @@ impl<'a> Frame<'a> {
 }
 
 /// Appends one frame whose payload is what `fill` writes.
-#[inline]
+#[inline(always)]
 pub fn put(out: &mut Vec<u8>, kind: Kind, channel: u16, fill: impl FnOnce(&mut Vec<u8>)) {
     let [high, low] = channel.to_be_bytes();
     out.extend_from_slice(&[kind as u8, high, low]);

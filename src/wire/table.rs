@@ -46,7 +46,7 @@ impl<'a> Value<'a> {
     }
 
     /// The letters are RabbitMQ's, which differ from the specification's.
-    #[inline]
+    #[inline(always)]
     fn read(reader: &mut Reader<'a>) -> Result<Self, Malformed> {
         let letter = reader.u8()?;
         let bytes = match letter {

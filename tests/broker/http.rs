@@ -44,7 +44,7 @@ fn concurrent_callers_each_get_their_own_outcome() {
     };
     direct.call(Class::Exchange(exchange::AMQPMethod::Declare(internal))).unwrap();
     let keyway = &start(RULES);
-    let cases: [(&str, &[(&str, &str)], &str); 8] = [
+    let cases: [(_, &[_], _); 8] = [
         ("http.mixed/good", &[], "200 "),
         ("http.mixed/bad", &[], "422 unroutable"),
         ("http.mixed/bad", &[("amqp-headers", r#"{"BCC": ["good"]}"#)], "200 "),

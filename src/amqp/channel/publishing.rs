@@ -101,7 +101,7 @@ impl Channel {
             return Err(Close::new(Code::NOT_IMPLEMENTED, "immediate=true").caused_by(MethodId::PUBLISH));
         }
         let (identity, insight) = (&*context.identity, &*context.insight);
-        let verdict = desk.judge.weigh(identity, insight, Protocol::Amqp, publish.address, header);
+        let mut verdict = desk.judge.weigh(identity, insight, Protocol::Amqp, publish.address, header);
         let decision = verdict.decision;
         let streamed = match &decision.deliveries[..] {
             [only] if only.upstream == identity.caller.home => Some(only),

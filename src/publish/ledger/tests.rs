@@ -13,7 +13,7 @@ use crate::upstream::{Attribution, Fingerprint, InFlight};
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::method::{Address, Close, Code, Method, MethodId};
 
-static INSIGHT: LazyLock<Arc<Insight>> = LazyLock::new(|| Insight::start(1).unwrap());
+static INSIGHT: LazyLock<Arc<Insight>> = LazyLock::new(|| Insight::start().unwrap());
 
 #[derive(Debug, Clone)]
 enum Event {
