@@ -1,5 +1,6 @@
 //! A publisher that keeps a window of unconfirmed messages full.
 
+use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
@@ -50,6 +51,8 @@ impl Publisher {
             FRAME_MAX,
         );
         let (mut sent, mut acked) = (0, 0);
+        // Every tag through `in_order` is acked, and so are the `early` ones beyond it.
+        let (mut in_order, mut early) = (0, BTreeSet::new());
         while acked < case.messages {
             let window_end = case.messages.min(acked + case.in_flight);
             while sent < window_end {
@@ -69,7 +72,17 @@ impl Publisher {
                 let method = Method::parse(frame.payload()).unwrap();
                 assert_eq!(method.id, MethodId::ACK, "{}", String::from_utf8_lossy(method.arguments));
                 let confirm = Confirm::parse(method).unwrap();
-                acked = if confirm.multiple { confirm.tag } else { acked + 1 };
+                if confirm.multiple {
+                    acked += confirm.tag - in_order;
+                    acked -= early.extract_if(..=confirm.tag, |_| true).count() as u64;
+                    in_order = confirm.tag;
+                } else {
+                    assert!(confirm.tag > in_order && early.insert(confirm.tag), "a tag was acked twice");
+                    acked += 1;
+                }
+                while early.remove(&(in_order + 1)) {
+                    in_order += 1;
+                }
             });
             assert!(is_open, "the proxy hung up");
         }
