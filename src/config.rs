@@ -1,9 +1,12 @@
 //! The rules file: reading it, its schema, and errors that point into it.
 
 mod diagnostic;
+mod emit;
 mod expand;
+pub mod import;
 pub mod schema;
 mod sources;
+pub mod topology;
 mod upstream;
 
 use std::path::Path;
@@ -55,7 +58,7 @@ impl Config {
     pub fn observing(url: &str) -> Result<Self, ConfigError> {
         let name = "--upstream";
         upstream::check_url(url).map_err(|error| ConfigError::whole(name, error))?;
-        let url = toml::Value::from(url.replace("${", "$${"));
+        let url = emit::string(url);
         let text = format!("upstreams.default.urls = [{url}]\ntenants.'*'.unrestricted = true\n");
         Self::parse(name.to_owned(), text, Path::new(""), &mut Sources::default())
     }

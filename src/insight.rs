@@ -12,7 +12,7 @@ use std::time::Duration;
 use prometheus::{Registry, TextEncoder};
 
 use crate::key::{self, shape::shape};
-use crate::policy::{Decision, Prefix, Reason};
+use crate::policy::{Decision, Note, Prefix, Reason};
 use family::{Family, Shard, Slot, Spec};
 use labels::Labels;
 use routed::{PrefixId, RoutedPrefixes};
@@ -55,6 +55,14 @@ const REFUSED: Spec = Spec {
     capacity: 200,
 };
 
+const RENAMED: Spec = Spec {
+    name: "keyway_renamed_total",
+    help: "Publishes that still had an old key, by the `from` of the rule that renamed it.",
+    labels: &["tenant", "exchange", "rule"],
+    open_labels: 3,
+    capacity: 150,
+};
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Protocol {
     Amqp,
@@ -74,6 +82,7 @@ impl Protocol {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Rules,
+    Alternate,
     Broker,
 }
 
@@ -127,6 +136,7 @@ pub struct Insight {
     unknown_prefixes: Family,
     unroutable: Family,
     refused: Family,
+    renamed: Family,
     routed: RoutedPrefixes,
     pub health: Health,
     registry: Registry,
@@ -143,6 +153,7 @@ impl Insight {
             unknown_prefixes: family(&UNKNOWN_PREFIXES),
             unroutable: family(&UNROUTABLE),
             refused: family(&REFUSED),
+            renamed: family(&RENAMED),
             routed: RoutedPrefixes::default(),
             health: Health::registered(&registry),
             registry,
@@ -152,12 +163,19 @@ impl Insight {
         Ok(insight)
     }
 
-    fn families(&self) -> [&Family; 5] {
-        [&self.publishes, &self.shapes, &self.unknown_prefixes, &self.unroutable, &self.refused]
+    fn families(&self) -> [&Family; 6] {
+        [
+            &self.publishes,
+            &self.shapes,
+            &self.unknown_prefixes,
+            &self.unroutable,
+            &self.refused,
+            &self.renamed,
+        ]
     }
 
     fn rotate_series(insight: &Weak<Self>) {
-        let mut rotations = [(); 5].map(|()| rotation::Rotation::default());
+        let mut rotations = [(); 6].map(|()| rotation::Rotation::default());
         while let Some(insight) = insight.upgrade() {
             rotations.iter_mut().zip(insight.families()).for_each(|(rotation, family)| rotation.step(family));
             drop(insight);
@@ -217,9 +235,30 @@ impl Insight {
         self.count(&self.refused, tally, &[reason.name().as_bytes(), b"enforce"]);
     }
 
+    pub fn count_report(&self, tally: Tally, reason: Reason) {
+        self.count(&self.refused, tally, &[reason.name().as_bytes(), b"report"]);
+    }
+
+    /// Gives the tally to count the publish's fate with.
+    pub fn count_notes(&self, mut tally: Tally, decision: &Decision) -> Tally {
+        for note in &decision.notes {
+            match note {
+                Note::Renamed(rule) => self.count(&self.renamed, tally, &[rule.as_bytes()]),
+                Note::Reported(refusal) => self.count_report(tally, refusal.reason()),
+                Note::Alternate => {
+                    self.count_unroutable(tally, Stage::Alternate, &decision.key);
+                    // Reaching the safety net does not make a prefix known.
+                    tally.unjudged = None;
+                }
+            }
+        }
+        tally
+    }
+
     pub fn count_unroutable(&self, tally: Tally, stage: Stage, key: &[u8]) {
         let stage = match stage {
             Stage::Rules => "rules",
+            Stage::Alternate => "alternate",
             Stage::Broker => "broker",
         };
         self.count(&self.unroutable, tally, &[stage.as_bytes()]);

@@ -1,5 +1,14 @@
-//! Compiled, immutable indexes that answer "which patterns match?".
+//! Compiled, immutable indexes that answer "which bindings match?".
 
+mod headers;
 mod trie;
 
-pub use trie::{Scratch, Trie};
+pub use headers::{Condition, HeaderIndex};
+pub use trie::Trie;
+
+/// Working memory for matching. One can serve any number of indexes in turn.
+#[derive(Debug, Default)]
+pub struct Scratch {
+    trie: trie::Walk,
+    headers: headers::Scratch,
+}

@@ -1,21 +1,29 @@
 //! The rules, compiled, and the decisions made with them. Nothing here does I/O.
 
 mod access;
+mod command;
+mod contract;
 mod decide;
+mod decision;
 mod exchange;
+pub mod explain;
 mod grants;
 mod refusal;
+mod rename;
 mod tenant;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::config::schema::{Limits, Listen, Text};
+use crate::config::topology::Topology;
 use crate::config::{Config, ConfigError, Problems, Upstream};
-use exchange::Exchanges;
+use exchange::{Compiler, Exchanges};
 use tenant::Tenants;
 
-pub use decide::{Copies, Decision, Delivery, Prefix, Scratch};
+pub use command::Ruling;
+pub use decide::Scratch;
+pub use decision::{Copies, Decision, Delivery, Note, Prefix};
 pub use refusal::{Reason, Refusal};
 pub use tenant::{Caller, UnusableName};
 
@@ -30,6 +38,8 @@ pub struct Snapshot {
     pub listen: Listen,
     pub limits: Limits,
     upstreams: Upstreams,
+    /// In the order of `upstreams`.
+    topologies: Vec<Arc<Topology>>,
     tenants: Tenants,
     exchanges: Exchanges,
 }
@@ -47,8 +57,10 @@ impl Snapshot {
         let upstreams =
             rules.upstreams.iter().map(|(name, section)| Upstream::compile(name, section, &mut problems));
         let upstreams = Upstreams(upstreams.map(Arc::new).collect());
-        let exchanges = Exchanges::compile(rules, &upstreams, &mut problems);
-        let tenants = Tenants::compile(rules, &upstreams, &exchanges, &mut problems);
+        let mut compiler = Compiler::new(rules, &upstreams, &mut problems);
+        let tenants = Tenants::compile(rules, &upstreams, &mut compiler, &mut problems);
+        let exchanges = compiler.exchanges;
+        let topologies = rules.upstreams.values().map(|section| Arc::new(section.declare.clone())).collect();
         if !problems.is_empty() {
             return Err(config.locate(problems));
         }
@@ -58,6 +70,7 @@ impl Snapshot {
             listen: rules.listen.clone(),
             limits: rules.limits,
             upstreams,
+            topologies,
             tenants,
             exchanges,
         })
@@ -65,6 +78,11 @@ impl Snapshot {
 
     pub fn upstream(&self, id: UpstreamId) -> &Arc<Upstream> {
         self.upstreams.get(id)
+    }
+
+    /// The upstreams that have something to declare.
+    pub fn topologies(&self) -> impl Iterator<Item = (&Arc<Upstream>, &Arc<Topology>)> {
+        self.upstreams.0.iter().zip(&self.topologies).filter(|(_, topology)| !topology.is_empty())
     }
 
     pub fn upstreams(&self) -> impl Iterator<Item = (UpstreamId, &Arc<Upstream>)> {

@@ -9,6 +9,7 @@ mod lanes;
 mod link;
 mod probe;
 mod stdout;
+mod topology;
 mod window;
 
 pub use budget::{Budget, Charge};
@@ -17,4 +18,5 @@ pub use fingerprint::Fingerprint;
 pub use in_flight::{Attribution, InFlight};
 pub use link::{Link, LinkKey, Links};
 pub use probe::Probes;
+pub use topology::Topologies;
 pub use window::Window;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::closing::Closing;
 use super::context::{Context, Intake, Wires, close_for_failure};
+use crate::key::KeyBuf;
 use crate::publish::{Desk, Ledger};
 use crate::upstream::{Answer, Charge, Failure, InFlight};
 use crate::wire::frame::{Frame, Kind};
@@ -42,6 +43,10 @@ pub struct Channel {
     /// Unanswered `channel.open` and `confirm.select`. The client expects nothing from the ledger before those.
     awaited_replies: u32,
     consumers: Vec<Consumer>,
+    /// What an empty queue name stands for. It is empty while a server-named queue's name is not known.
+    last_queue: KeyBuf,
+    awaited_queues: usize,
+    awaits_last_name: bool,
     closing: Option<Closing>,
     /// Whether the session has this channel on its list to flush.
     pub is_listed: bool,
@@ -65,6 +70,8 @@ enum Fence {
     #[default]
     Ours,
     Clients,
+    /// The client gets this reply, which has no arguments, in its place.
+    Answer(MethodId),
 }
 
 impl Channel {
@@ -84,6 +91,9 @@ impl Channel {
             uncommitted_returns: Vec::new(),
             awaited_replies: 1,
             consumers: Vec::new(),
+            last_queue: KeyBuf::new(),
+            awaited_queues: 0,
+            awaits_last_name: false,
             closing: None,
             is_listed: false,
             reported_backlog: 0,

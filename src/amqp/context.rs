@@ -42,7 +42,7 @@ pub fn close_for_refusal(refusal: &Refusal, cause: MethodId) -> Close {
     let code = match refusal.reason() {
         Reason::Forbidden => Code::ACCESS_REFUSED,
         Reason::NoExchange => Code::NOT_FOUND,
-        Reason::BadKey | Reason::TooLarge | Reason::BadMessage | Reason::Unsupported => {
+        Reason::Contract | Reason::BadKey | Reason::TooLarge | Reason::BadMessage | Reason::Unsupported => {
             Code::PRECONDITION_FAILED
         }
     };

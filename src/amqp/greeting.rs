@@ -47,6 +47,7 @@ pub async fn greet(
     let endpoint = broker.endpoint.clone();
     let broker = broker.open(tune.channel_max, tune.frame_max, identity.vhost_on(home)).await;
     let broker = broker.map_err(|error| unavailable(&identity, error))?;
+    hub.topologies.ensure(&identity.home().name).await;
     accept::open(client)?;
     tracing::debug!(%peer, tenant = identity.caller.name, "client connected");
     Ok((broker, Session::new(hub, identity, endpoint, &tune)))

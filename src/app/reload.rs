@@ -83,6 +83,7 @@ impl Reloader {
         if addresses(&snapshot) != addresses(&self.hub.rules()) {
             tracing::warn!("the addresses under [listen] take effect at the next start");
         }
+        tokio::runtime::Handle::current().block_on(self.hub.prepare(&snapshot));
         self.retired.push(self.hub.swap(snapshot));
         tracing::info!("rules reloaded");
         Ok(())

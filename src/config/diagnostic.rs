@@ -23,6 +23,15 @@ impl Problems {
         result.map_err(|error| self.add(at, error)).ok()
     }
 
+    /// The text as a name or key for the wire, where it must fit in 255 bytes.
+    pub fn short<'t>(&mut self, text: &'t Spanned<String>) -> &'t [u8] {
+        let bytes = text.get_ref().as_bytes();
+        if bytes.len() > crate::wire::MAX_SHORT_STRING {
+            self.add(text, format!("this is {} bytes long; the limit is 255", bytes.len()));
+        }
+        bytes
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

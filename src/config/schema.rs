@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use toml::Spanned;
 
+use super::topology::{Arguments, Topology};
 use crate::key::normalize::Step;
 
 pub type Text = Spanned<String>;
@@ -78,6 +79,8 @@ pub struct Upstream {
     pub urls: Spanned<Vec<Text>>,
     pub user: Option<Text>,
     pub password: Option<Text>,
+    #[serde(default)]
+    pub declare: Topology,
 }
 
 impl fmt::Debug for Upstream {
@@ -94,6 +97,7 @@ pub struct Tenant {
     pub unrestricted: bool,
     pub publish: Vec<Grant>,
     pub queues: Vec<Text>,
+    pub exchanges: Named<Exchange>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -110,7 +114,12 @@ pub struct Grant {
 pub struct Exchange {
     #[serde(rename = "type")]
     pub kind: Option<ExchangeKind>,
+    pub broker_type: Option<ExchangeKind>,
+    pub internal: bool,
+    pub alternate: Option<Text>,
     pub normalize: Vec<Step>,
+    pub rename: Vec<Rename>,
+    pub contract: Option<Contract>,
     pub watch_returns: Option<bool>,
     pub bindings: Vec<Spanned<Binding>>,
 }
@@ -118,21 +127,85 @@ pub struct Exchange {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ExchangeKind {
+    Direct,
+    Fanout,
     Topic,
+    Headers,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rename {
+    pub from: Text,
+    pub to: Text,
+    #[serde(default)]
+    pub keep_old: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Contract {
+    pub keys: Option<Vec<Text>>,
+    pub max_words: Option<usize>,
+    pub forbid: Vec<Forbidden>,
+    pub mode: Mode,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Forbidden {
+    Uppercase,
+    EmptyWord,
+    NonAscii,
+    Uuid,
+    Number,
+    Timestamp,
+    Email,
+}
+
+impl Forbidden {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Uppercase => "uppercase",
+            Self::EmptyWord => "empty-word",
+            Self::NonAscii => "non-ascii",
+            Self::Uuid => "uuid",
+            Self::Number => "number",
+            Self::Timestamp => "timestamp",
+            Self::Email => "email",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Count what would be refused, and refuse nothing.
+    Report,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Binding {
     pub key: Option<Text>,
+    pub headers: Option<Spanned<Arguments>>,
+    #[serde(default)]
+    pub present: Vec<Text>,
     pub to: Spanned<Destination>,
+    #[serde(default)]
+    pub optional: bool,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Destination {
     pub upstream: Option<Text>,
-    pub exchange: Text,
+    pub exchange: Option<Text>,
+    pub queue: Option<Text>,
+    pub local: Option<Text>,
+    pub key: Option<Text>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]

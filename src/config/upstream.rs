@@ -85,6 +85,9 @@ impl Upstream {
             (None, None) if upstream.endpoints == [Endpoint::Stdout] => {
                 upstream.login = Login::new(b"keyway", b"").ok()
             }
+            (None, None) if !section.declare.is_empty() => {
+                problems.add(name, "`declare` needs a `user` and `password`")
+            }
             (None, None) => {}
             _ => problems.add(name, "an upstream needs both `user` and `password`, or neither"),
         }

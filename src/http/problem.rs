@@ -56,6 +56,7 @@ impl Problem {
         let status = match reason {
             Reason::Forbidden => StatusCode::FORBIDDEN,
             Reason::NoExchange => StatusCode::NOT_FOUND,
+            Reason::Contract => StatusCode::UNPROCESSABLE_ENTITY,
             Reason::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Reason::BadKey | Reason::BadMessage | Reason::Unsupported => StatusCode::BAD_REQUEST,
         };

@@ -115,14 +115,15 @@ fn send(
         let mandatory = is_asked || (decision.watch_returns && !header.is_delayed);
         body.charge.grow(decision.deliveries.len() * header.payload.len());
         let (charge, mut remembered) = (Arc::new(body.charge), connection.remembered());
-        let answers = decision.deliveries.iter().map(|delivery| {
+        let answers = decision.deliveries.iter().filter_map(|delivery| {
             let head =
                 Head::new(delivery.address(), desk.rewriter.header_for(identity, address, header, delivery));
             let (reply, answer) = oneshot::channel();
             let message = Message { head, body: body.bytes.clone() };
-            let parcel = identity.parcel(message, mandatory, Reply::Once(reply), &charge);
+            let parcel =
+                identity.parcel(message, mandatory, delivery.is_optional, Reply::Once(reply), &charge);
             remembered.links.send(&connection.hub, identity, delivery.upstream, parcel);
-            answer
+            decision.awaits(delivery, true).then_some(answer)
         });
         Ok(Sent { key: decision.key.clone(), tally, answers: answers.collect() })
     })

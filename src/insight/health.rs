@@ -11,6 +11,7 @@ pub struct Health {
     upstream_up: IntGaugeVec,
     deliveries: IntCounterVec,
     resends: IntCounterVec,
+    declare_errors: IntCounterVec,
 }
 
 /// One upstream's counters, looked up once.
@@ -20,6 +21,7 @@ pub struct UpstreamMetrics {
     pub nacked: IntCounter,
     pub returned: IntCounter,
     pub failed: IntCounter,
+    pub dropped: IntCounter,
     pub resends: IntCounter,
 }
 
@@ -52,6 +54,11 @@ impl Health {
                 "Deliveries sent again after a lost link.",
                 &["upstream"],
             ),
+            declare_errors: counters(
+                "keyway_declare_errors_total",
+                "Items of `declare` that failed.",
+                &["upstream"],
+            ),
         };
         health.last_reload_successful.set(1);
         health
@@ -69,6 +76,10 @@ impl Health {
         }
     }
 
+    pub fn declare_errors(&self, upstream: &str) -> IntCounter {
+        self.declare_errors.with_label_values(&[upstream])
+    }
+
     pub fn upstream(&self, name: &str) -> UpstreamMetrics {
         // The crate hashes label values with no separator. No result ends with another, so no two pairs collide.
         let result = |result| self.deliveries.with_label_values(&[name, result]);
@@ -77,6 +88,7 @@ impl Health {
             nacked: result("nacked"),
             returned: result("returned"),
             failed: result("failed"),
+            dropped: result("dropped"),
             resends: self.resends.with_label_values(&[name]),
         }
     }

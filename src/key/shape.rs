@@ -42,10 +42,10 @@ pub fn shape(key: &[u8]) -> KeyBuf {
 /// The ids in `key`, left to right, each with the bytes it covers.
 pub fn ids(key: &[u8]) -> impl Iterator<Item = (Id, std::ops::Range<usize>)> {
     let generated = [REPLY_ADDRESS, GENERATED_QUEUE].into_iter().find(|start| key.starts_with(start));
-    let (has_digit, has_at) = key
-        .iter()
-        .fold((false, false), |(digit, at), byte| (digit | byte.is_ascii_digit(), at | (*byte == b'@')));
-    let mut at = if generated.is_none() && (has_digit || has_at) { 0 } else { key.len() };
+    let (has_digit_or_dash, has_at) = key.iter().fold((false, false), |(digit, at), byte| {
+        (digit | byte.is_ascii_digit() | (*byte == b'-'), at | (*byte == b'@'))
+    });
+    let mut at = if generated.is_none() && (has_digit_or_dash || has_at) { 0 } else { key.len() };
     let found = std::iter::from_fn(move || {
         while at < key.len() {
             let (start, rest) = (at, &key[at..]);

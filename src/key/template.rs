@@ -21,7 +21,11 @@ pub struct UnknownPlaceholder {
 
 fn known_here(names: &[String]) -> String {
     let names: Vec<_> = names.iter().map(|name| format!("`{{{name}}}`")).collect();
-    format!("here you can use {}", names.join(", "))
+    if names.is_empty() {
+        "there are none to use here".into()
+    } else {
+        format!("here you can use {}", names.join(", "))
+    }
 }
 
 impl Template {
@@ -54,6 +58,11 @@ impl Template {
 
     pub fn uses(&self, index: usize) -> bool {
         self.0.contains(&Piece::Value(index))
+    }
+
+    /// The value that is all there is to the template, if there is one.
+    pub fn sole_value(&self) -> Option<usize> {
+        if let [Piece::Value(index)] = self.0[..] { Some(index) } else { None }
     }
 
     /// `values` stand in the order of the names.

@@ -6,6 +6,7 @@
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::Scratch;
 use crate::key::{self, Part};
 
 type NodeId = u32;
@@ -33,9 +34,8 @@ pub struct Trie {
     values: Vec<u32>,
 }
 
-/// The walk's working memory. One can serve any number of tries in turn.
 #[derive(Debug, Default)]
-pub struct Scratch {
+pub(super) struct Walk {
     current: Vec<NodeId>,
     next: Vec<NodeId>,
     /// The `#` nodes reached so far. Each absorbs any word, so it stays for the rest of the key.
@@ -97,21 +97,8 @@ impl Trie {
         key: &[u8],
         scratch: &'a mut Scratch,
     ) -> impl Iterator<Item = u32> + use<'a> {
-        scratch.reset(self.nodes.len());
-        self.enter(ROOT, scratch);
-        for word in key::words(key) {
-            std::mem::swap(&mut scratch.current, &mut scratch.next);
-            scratch.next.clear();
-            let mut word_id = None;
-            let absorbing = scratch.absorbing.len();
-            for index in 0..scratch.current.len() {
-                self.step(scratch.current[index], word, &mut word_id, scratch);
-            }
-            for index in 0..absorbing {
-                self.step(scratch.absorbing[index], word, &mut word_id, scratch);
-            }
-        }
-        scratch.next.iter().chain(&scratch.absorbing).flat_map(|&id| {
+        self.words_followed(key, scratch);
+        scratch.trie.next.iter().chain(&scratch.trie.absorbing).flat_map(|&id| {
             let (node, following) = (self.nodes[id as usize], self.nodes[id as usize + 1]);
             self.values[node.first_value as usize..following.first_value as usize].iter().copied()
         })
@@ -121,32 +108,55 @@ impl Trie {
         !self.values.is_empty() && self.matches(key, scratch).next().is_some()
     }
 
+    /// How many of the key's first words some pattern can start with.
+    pub fn words_followed(&self, key: &[u8], scratch: &mut Scratch) -> usize {
+        let (walk, mut followed) = (&mut scratch.trie, 0);
+        walk.reset(self.nodes.len());
+        self.enter(ROOT, walk);
+        for word in key::words(key) {
+            std::mem::swap(&mut walk.current, &mut walk.next);
+            walk.next.clear();
+            let (mut word_id, absorbing) = (None, walk.absorbing.len());
+            for index in 0..walk.current.len() {
+                self.step(walk.current[index], word, &mut word_id, walk);
+            }
+            for index in 0..absorbing {
+                self.step(walk.absorbing[index], word, &mut word_id, walk);
+            }
+            if walk.next.is_empty() && walk.absorbing.is_empty() {
+                break;
+            }
+            followed += 1;
+        }
+        followed
+    }
+
     /// `word_id` is looked up when the first node with literal edges needs it.
     #[inline]
-    fn step(&self, from: NodeId, word: &[u8], word_id: &mut Option<Option<WordId>>, scratch: &mut Scratch) {
+    fn step(&self, from: NodeId, word: &[u8], word_id: &mut Option<Option<WordId>>, walk: &mut Walk) {
         let node = self.nodes[from as usize];
         if node.one != ROOT {
-            self.enter(node.one, scratch);
+            self.enter(node.one, walk);
         }
         if node.word_filter != 0
             && let Some(word) = *word_id.get_or_insert_with(|| self.words.get(word).copied())
             && node.word_filter & filter_bit(word) != 0
             && let Some(&child) = self.edges.get(&(from, word))
         {
-            self.enter(child, scratch);
+            self.enter(child, walk);
         }
     }
 
     /// A node has one parent, so only `#` nodes can be entered twice.
     #[inline]
-    fn enter(&self, id: NodeId, scratch: &mut Scratch) {
-        scratch.next.push(id);
+    fn enter(&self, id: NodeId, walk: &mut Walk) {
+        walk.next.push(id);
         let many = self.nodes[id as usize].many;
         if many != ROOT {
-            let (bits, bit) = (&mut scratch.is_absorbing[many as usize / 64], 1 << (many % 64));
+            let (bits, bit) = (&mut walk.is_absorbing[many as usize / 64], 1 << (many % 64));
             if *bits & bit == 0 {
                 *bits |= bit;
-                scratch.absorbing.push(many);
+                walk.absorbing.push(many);
             }
         }
     }
@@ -156,7 +166,7 @@ fn filter_bit(word: WordId) -> u32 {
     1 << (word % 32)
 }
 
-impl Scratch {
+impl Walk {
     fn reset(&mut self, nodes: usize) {
         self.next.clear();
         for id in self.absorbing.drain(..) {
@@ -196,7 +206,7 @@ mod tests {
     fn many_hashes_keep_few_nodes_alive() {
         let scratch = &mut Scratch::default();
         assert_eq!(matched(&["#.a.#.a.#.a.#.a.#.b"], &["a"; 127].join("."), scratch), [0u32; 0]);
-        assert_eq!((scratch.absorbing.len(), scratch.next.len()), (5, 4));
+        assert_eq!((scratch.trie.absorbing.len(), scratch.trie.next.len()), (5, 4));
     }
 
     proptest! {

@@ -1,33 +1,48 @@
 //! Whether a tenant may send a method other than a publish.
 
+use super::command::DEAD_LETTER_EXCHANGE;
 use super::{Caller, Refusal, Scratch};
 use crate::key;
 use crate::wire::command::Command;
 use crate::wire::method::MethodId;
 
 impl Caller {
+    pub(super) fn permit_publish(
+        &self,
+        exchange: &[u8],
+        key: &[u8],
+        scratch: &mut crate::matcher::Scratch,
+    ) -> Result<(), Refusal> {
+        if self.grants.as_ref().is_none_or(|grants| grants.may_publish(exchange, key, scratch)) {
+            return Ok(());
+        }
+        Err(Refusal::Publish {
+            tenant: self.name.clone(),
+            exchange: key::text(exchange),
+            key: key::text(key),
+        })
+    }
+
     /// Whatever the grants cannot judge is refused.
-    pub fn permit_command(&self, command: &Command<'_>, scratch: &mut Scratch) -> Result<(), Refusal> {
+    pub fn permit_command(&self, command: &Command, scratch: &mut Scratch) -> Result<(), Refusal> {
         if self.grants.is_none() {
             return Ok(());
         }
         match command.id {
-            MethodId::QUEUE_DECLARE if command.arguments.get(b"x-dead-letter-exchange").is_some() => {
+            MethodId::QUEUE_DECLARE if command.arguments().get(DEAD_LETTER_EXCHANGE).is_some() => {
                 Err(self.may_not("declare a queue with a dead-letter exchange".into()))
             }
             MethodId::QUEUE_DECLARE | MethodId::QUEUE_PURGE | MethodId::QUEUE_DELETE => {
-                self.permit_queue(command.names[0], scratch)
+                self.permit_queue(&command.names[0], scratch)
             }
-            MethodId::CONSUME | MethodId::GET => self.permit_queue(command.names[0], scratch),
+            MethodId::CONSUME | MethodId::GET => self.permit_queue(&command.names[0], scratch),
             _ => Err(self.may_not("declare, delete or bind exchanges".into())),
         }
     }
 
     pub fn permit_queue(&self, queue: &[u8], scratch: &mut Scratch) -> Result<(), Refusal> {
-        // The broker would act on another name than these: the channel's last queue, or one without line breaks.
-        let is_literal = !queue.is_empty() && !queue.iter().any(|byte| b"\r\n".contains(byte));
         match &self.grants {
-            Some(grants) if !(is_literal && grants.may_use_queue(queue, &mut scratch.matcher)) => {
+            Some(grants) if queue.is_empty() || !grants.may_use_queue(queue, &mut scratch.matcher) => {
                 Err(self.may_not(format!("use queue '{}'", key::text(queue))))
             }
             _ => Ok(()),

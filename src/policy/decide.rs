@@ -1,94 +1,37 @@
-//! What becomes of one publish: normalize, authorize, route.
+//! The way of one publish: normalize, rename, authorize, check the contract, route.
 
-use smallvec::SmallVec;
-
-use super::exchange::{Exchange, Router};
-use super::{Caller, Refusal, Snapshot, UpstreamId};
-use crate::key::normalize::Normalizer;
+use super::exchange::{Exchange, Route, Walk};
+use super::{Caller, Copies, Decision, Delivery, Note, Prefix, Refusal, Snapshot, UpstreamId};
+use crate::config::schema::Mode;
 use crate::key::{self, KeyBuf};
 use crate::matcher;
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::content::{BCC, CC, ContentHeader};
 use crate::wire::method::Address;
 
-/// Filled by [`Snapshot::decide`], which reuses its memory.
-#[derive(Debug, Default)]
-pub struct Decision {
-    pub refusal: Option<Box<Refusal>>,
-    /// With no refusal and no deliveries, the publish is unroutable.
-    pub deliveries: SmallVec<[Delivery; 1]>,
-    /// The final key: the one that grants, bindings and metrics speak of.
-    pub key: KeyBuf,
-    pub prefix: Prefix,
-    /// Whether keyway may set `mandatory` to learn what the broker drops.
-    pub watch_returns: bool,
-}
-
-/// Whether the exchange's rules know the final key's first word.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Prefix {
-    Known,
-    Unknown,
-    /// The rules name no first words, so only the traffic can tell.
-    #[default]
-    Unjudged,
-}
-
-/// One copy of the message, for one broker.
-#[derive(Debug)]
-pub struct Delivery {
-    pub upstream: UpstreamId,
-    pub exchange: KeyBuf,
-    pub key: KeyBuf,
-    /// Whether consumers will see another key than the one published.
-    pub changes_key: bool,
-    /// What replaces the message's `CC` and `BCC`, if anything does.
-    pub copies: Option<Box<Copies>>,
-}
-
-/// The extra routing keys of a message.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Copies {
-    pub cc: Vec<KeyBuf>,
-    pub bcc: Vec<KeyBuf>,
-}
+/// RabbitMQ has no such limit, but every key is matched at every exchange on the way.
+const MAX_COPIES: usize = 1024;
 
 /// Working memory for decisions.
 #[derive(Debug, Default)]
 pub struct Scratch {
     pub(super) matcher: matcher::Scratch,
-    reached: Vec<(UpstreamId, u32)>,
+    walk: Walk,
 }
 
-impl Delivery {
-    #[inline]
-    pub fn address(&self) -> Address<'_> {
-        Address { exchange: &self.exchange, key: &self.key }
-    }
-}
-
-impl Copies {
-    fn of(header: &ContentHeader<'_>) -> Result<Self, Refusal> {
-        let keys = |name| match header.copies(name) {
-            None => Ok(Vec::new()),
-            Some(value) if value.letter == b'A' => Ok(value.strings().map(KeyBuf::from_slice).collect()),
-            Some(_) => Err(Refusal::Invalid(format!("the {} header must be an array", key::text(name)))),
-        };
-        Ok(Self { cc: keys(CC)?, bcc: keys(BCC)? })
-    }
-
-    fn map(&self, change: impl Fn(&[u8]) -> KeyBuf) -> Self {
-        let each = |keys: &[KeyBuf]| keys.iter().map(|key| change(key)).collect();
-        Self { cc: each(&self.cc), bcc: each(&self.bcc) }
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &[u8]> + Clone {
-        self.cc.iter().chain(&self.bcc).map(|key| &key[..])
-    }
+/// One publish on its way through the steps.
+struct Case<'a> {
+    caller: &'a Caller,
+    address: Address<'a>,
+    exchange: Option<&'a Exchange>,
+    /// The keys that were renamed with `keep_old`. They join `BCC` after the checks.
+    old_keys: Vec<KeyBuf>,
+    scratch: &'a mut Scratch,
+    decision: &'a mut Decision,
 }
 
 impl Snapshot {
-    /// The one decision behind every interface. Without `CC` and `BCC` it does not depend on `header`.
+    /// The one decision behind every interface.
     pub fn decide(
         &self,
         caller: &Caller,
@@ -97,83 +40,153 @@ impl Snapshot {
         scratch: &mut Scratch,
         decision: &mut Decision,
     ) {
-        let exchange = self.exchanges.get(address.exchange);
-        let normalizer = exchange.map_or(Normalizer::default(), |exchange| exchange.normalizer);
-        decision.key = normalizer.apply(address.key);
-        decision.prefix = exchange.map_or(Prefix::Unjudged, |exchange| exchange.prefix_of(&decision.key));
+        let exchange = self.exchanges.get(caller, address.exchange);
+        decision.deliveries.clear();
+        decision.notes.clear();
+        decision.refusal = None;
+        decision.depends_on_headers = header.has_copies;
         // Brokers before 4.0 return a direct reply although they delivered it.
         decision.watch_returns = exchange.is_none_or(|exchange| exchange.watch_returns)
             && !address.key.starts_with(key::REPLY_ADDRESS);
-        decision.deliveries.clear();
-
-        let judged = Copies::of(header).and_then(|sent| {
-            let copies = sent.map(|key| normalizer.apply(key));
-            let keys = std::iter::once(&decision.key[..]).chain(copies.iter());
-            check_length(address.key)?;
-            check_length(&decision.key)?;
-            keys.clone().try_for_each(|key| authorize(caller, address.exchange, key, scratch))?;
-            let delivery = |upstream, exchange: &[u8]| Delivery {
-                upstream,
-                exchange: KeyBuf::from_slice(exchange),
-                key: KeyBuf::from_slice(&decision.key),
-                changes_key: *decision.key != *address.key,
-                copies: (copies != sent).then(|| Box::new(copies.clone())),
-            };
-            match exchange.and_then(|exchange| exchange.router.as_ref()) {
-                None => decision.deliveries.push(delivery(caller.home, address.exchange)),
-                Some(router) => {
-                    for &(upstream, route) in router.reach(caller, keys, scratch) {
-                        decision
-                            .deliveries
-                            .push(delivery(upstream, &self.exchanges.routes[route as usize].exchange));
-                    }
-                }
-            }
-            Ok(())
-        });
-        decision.refusal = judged.err().map(Box::new);
+        let mut case = Case { caller, address, exchange, old_keys: Vec::new(), scratch, decision };
+        case.decision.key = case.final_key(address.key);
+        case.decision.prefix =
+            exchange.map_or(Prefix::Unjudged, |exchange| prefix_of(exchange, &case.decision.key));
+        if let Some(refusal) = case.check_and_route(self, header).err().map(Box::new) {
+            case.decision.deliveries.clear();
+            case.decision.refusal = Some(refusal);
+        }
     }
+}
+
+impl Case<'_> {
+    fn final_key(&mut self, key: &[u8]) -> KeyBuf {
+        let Some(exchange) = self.exchange else { return KeyBuf::from_slice(key) };
+        let key = exchange.normalizer.apply(key);
+        let Some((rule, renamed)) = exchange.renames.apply(&key, &mut self.scratch.matcher) else {
+            return key;
+        };
+        self.note(Note::Renamed(rule.from.clone()));
+        self.old_keys.extend(rule.keep_old.then_some(key));
+        renamed
+    }
+
+    fn note(&mut self, note: Note) {
+        let is_same_kind = |known: &Note| match (known, &note) {
+            (Note::Reported(known), Note::Reported(new)) => known.reason() == new.reason(),
+            (known, new) => known == new,
+        };
+        if !self.decision.notes.iter().any(is_same_kind) {
+            self.decision.notes.push(note);
+        }
+    }
+
+    fn check_and_route(&mut self, snapshot: &Snapshot, header: &ContentHeader<'_>) -> Result<(), Refusal> {
+        check_length(self.address.key)?;
+        check_length(&self.decision.key)?;
+        let sent = copies_of(header, self.exchange.is_some() || self.caller.grants.is_some())?;
+        let mut copies = sent.map(|key| self.final_key(key));
+        let key = KeyBuf::from_slice(&self.decision.key);
+        self.check(std::iter::once(&key[..]).chain(copies.iter()))?;
+        copies.bcc.append(&mut self.old_keys);
+
+        let Some(exchange) = self.exchange.filter(|exchange| exchange.is_local()) else {
+            let route = Route::Exchange { name: KeyBuf::from_slice(self.address.exchange), key: None };
+            return self.deliver(self.caller.home, &route, false, &sent, &copies);
+        };
+        let Scratch { matcher, walk } = &mut *self.scratch;
+        let keys = std::iter::once(&key[..]).chain(copies.iter());
+        walk.run(&snapshot.exchanges, self.caller, exchange, keys, header.headers, matcher);
+        self.decision.depends_on_headers |= walk.read_headers;
+        if walk.used_alternate && !walk.reached.is_empty() {
+            self.decision.notes.push(Note::Alternate);
+        }
+        for index in 0..walk.reached.len() {
+            let reached = self.scratch.walk.reached[index];
+            self.deliver(
+                reached.upstream,
+                snapshot.exchanges.route(reached.route),
+                reached.is_optional,
+                &sent,
+                &copies,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn check<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]> + Clone) -> Result<(), Refusal> {
+        let (name, matcher) = (self.address.exchange, &mut self.scratch.matcher);
+        keys.clone().try_for_each(|key| self.caller.permit_publish(name, key, matcher))?;
+        let Some(exchange) = self.exchange else { return Ok(()) };
+        if exchange.is_internal {
+            return Err(Refusal::Internal(key::text(name)));
+        }
+        let Some(contract) = &exchange.contract else { return Ok(()) };
+        let kept = keys.clone().try_for_each(|key| contract.check(name, key, matcher));
+        self.apply(contract.mode, kept)
+    }
+
+    fn apply(&mut self, mode: Mode, verdict: Result<(), Refusal>) -> Result<(), Refusal> {
+        match (mode, verdict) {
+            (Mode::Report, Err(refusal)) => self.note(Note::Reported(refusal)),
+            (_, verdict) => return verdict,
+        }
+        Ok(())
+    }
+
+    fn deliver(
+        &mut self,
+        upstream: UpstreamId,
+        route: &Route,
+        is_optional: bool,
+        sent: &Copies,
+        copies: &Copies,
+    ) -> Result<(), Refusal> {
+        let (key, copies) = match route {
+            Route::Exchange { key: None, .. } => (KeyBuf::from_slice(&self.decision.key), copies.clone()),
+            Route::Exchange { key: Some(template), .. } => {
+                let fill = |key: &[u8]| template.fill(&[key, self.caller.name.as_bytes()]);
+                (fill(&self.decision.key), copies.map(fill))
+            }
+            // On the default exchange, a leftover key would name another queue.
+            Route::Queue(name) => (name.clone(), Copies::default()),
+        };
+        check_length(&key)?;
+        self.decision.deliveries.push(Delivery {
+            upstream,
+            exchange: KeyBuf::from_slice(route.exchange()),
+            is_to_queue: matches!(route, Route::Queue(_)),
+            is_optional,
+            changes_key: *key != *self.address.key,
+            copies: (copies != *sent).then(|| Box::new(copies)),
+            key,
+        });
+        Ok(())
+    }
+}
+
+fn copies_of(header: &ContentHeader<'_>, will_be_matched: bool) -> Result<Copies, Refusal> {
+    let keys = |name| match header.copies(name) {
+        None => Ok(Vec::new()),
+        Some(value) if value.letter != b'A' => {
+            Err(Refusal::Invalid(format!("the {} header must be an array", key::text(name))))
+        }
+        Some(value) if will_be_matched && value.strings().count() > MAX_COPIES => {
+            Err(Refusal::Invalid(format!("the {} header has more than {MAX_COPIES} keys", key::text(name))))
+        }
+        Some(value) => Ok(value.strings().map(KeyBuf::from_slice).collect()),
+    };
+    Ok(Copies { cc: keys(CC)?, bcc: keys(BCC)? })
 }
 
 fn check_length(key: &[u8]) -> Result<(), Refusal> {
     if key.len() > MAX_SHORT_STRING { Err(Refusal::KeyTooLong(key.len())) } else { Ok(()) }
 }
 
-fn authorize(caller: &Caller, exchange: &[u8], key: &[u8], scratch: &mut Scratch) -> Result<(), Refusal> {
-    if caller.grants.as_ref().is_none_or(|grants| grants.may_publish(exchange, key, &mut scratch.matcher)) {
-        return Ok(());
-    }
-    Err(Refusal::Publish { tenant: caller.name.clone(), exchange: key::text(exchange), key: key::text(key) })
-}
-
-impl Exchange {
-    fn prefix_of(&self, key: &[u8]) -> Prefix {
-        match self.prefixes.contains(key::first_word(key)) {
-            true => Prefix::Known,
-            false if self.prefixes.is_empty() => Prefix::Unjudged,
-            false => Prefix::Unknown,
-        }
-    }
-}
-
-impl Router {
-    /// Each distinct destination once.
-    fn reach<'k, 's>(
-        &self,
-        caller: &Caller,
-        keys: impl Iterator<Item = &'k [u8]>,
-        scratch: &'s mut Scratch,
-    ) -> &'s [(UpstreamId, u32)] {
-        scratch.reached.clear();
-        for key in keys {
-            let matched = self
-                .bindings
-                .matches(key, &mut scratch.matcher)
-                .map(|index| self.destinations[index as usize]);
-            scratch.reached.extend(matched.map(|to| (to.upstream.unwrap_or(caller.home), to.route)));
-            scratch.reached.sort_unstable();
-            scratch.reached.dedup();
-        }
-        &scratch.reached
+fn prefix_of(exchange: &Exchange, key: &[u8]) -> Prefix {
+    match exchange.prefixes.contains(key::first_word(key)) {
+        true => Prefix::Known,
+        false if exchange.prefixes.is_empty() => Prefix::Unjudged,
+        false => Prefix::Unknown,
     }
 }

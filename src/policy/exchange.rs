@@ -1,142 +1,148 @@
-//! The rules of each exchange, and the destinations that local ones lead to.
+//! The rules of each exchange, and the graph that the local ones form.
+
+mod compile;
+mod walk;
 
 use foldhash::{HashMap, HashSet};
 
-use super::{UpstreamId, Upstreams};
-use crate::config::Problems;
-use crate::config::schema::{self, Rules, Text};
+use super::contract::Contract;
+use super::rename::Renames;
+use super::{Caller, UpstreamId};
+use crate::config::schema::ExchangeKind;
+use crate::key::KeyBuf;
 use crate::key::normalize::Normalizer;
-use crate::key::{self, KeyBuf, Part};
-use crate::matcher::Trie;
-use crate::wire::MAX_SHORT_STRING;
+use crate::key::template::Template;
+use crate::matcher::{HeaderIndex, Trie};
+
+pub(super) use compile::Compiler;
+pub(super) use walk::Walk;
+
+/// Stands for an exchange's name. Which rules that means can depend on the tenant.
+pub(super) type NameId = u32;
+pub(super) type RouteId = u32;
+
+/// The `[exchanges]` of the file, or of one tenant.
+pub(super) type Section = HashMap<NameId, Exchange>;
 
 #[derive(Debug, Default)]
 pub(super) struct Exchanges {
-    by_name: HashMap<Box<[u8]>, Exchange>,
+    names: HashMap<Box<[u8]>, NameId>,
+    shared: Section,
+    /// What the shared exchanges need of a tenant's name.
+    needs: NameNeeds,
+    /// Each distinct one once, so that equal routes have equal ids.
+    routes: Vec<Route>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct NameNeeds {
+    /// Whether a destination's key has `{tenant}`.
+    is_used: bool,
     normalizers: HashSet<Normalizer>,
-    /// Each distinct one once, so that equal routes have equal numbers.
-    pub routes: Vec<Route>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct OwnExchanges {
+    section: Section,
+    needs: NameNeeds,
 }
 
 #[derive(Debug)]
 pub(super) struct Exchange {
+    name: NameId,
+    /// To the broker's exchange of the same name.
+    namesake: RouteId,
     pub normalizer: Normalizer,
+    pub renames: Renames,
+    pub contract: Option<Contract>,
+    pub is_internal: bool,
     pub watch_returns: bool,
-    /// The literal first words of its bindings.
+    pub broker_type: Option<ExchangeKind>,
+    /// The literal first words of its bindings and contract keys.
     pub prefixes: HashSet<KeyBuf>,
     /// `None` for a relayed exchange.
-    pub router: Option<Router>,
+    router: Option<Router>,
 }
 
 #[derive(Debug)]
-pub(super) struct Router {
-    /// Its values index `destinations`.
-    pub bindings: Trie,
-    pub destinations: Vec<Destination>,
+struct Router {
+    /// Its values index `bindings`.
+    index: Index,
+    bindings: Vec<Binding>,
+    alternate: Option<NameId>,
+}
+
+#[derive(Debug)]
+enum Index {
+    Direct(HashMap<KeyBuf, Vec<u32>>),
+    Fanout,
+    Topic(Trie),
+    Headers(HeaderIndex),
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Destination {
-    /// `None` for the tenant's home.
-    pub upstream: Option<UpstreamId>,
-    pub route: u32,
+struct Binding {
+    to: Target,
+    is_optional: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Target {
+    Local(NameId),
+    /// With no upstream, it is the tenant's home.
+    Broker(Option<UpstreamId>, RouteId),
 }
 
 /// Where on a broker a copy goes.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) struct Route {
-    pub exchange: KeyBuf,
+pub(super) enum Route {
+    /// The template's values are the key and the tenant.
+    Exchange {
+        name: KeyBuf,
+        key: Option<Template>,
+    },
+    Queue(KeyBuf),
 }
 
 impl Exchanges {
-    pub fn compile(rules: &Rules, upstreams: &Upstreams, problems: &mut Problems) -> Self {
-        let mut compiler = Compiler {
-            upstreams,
-            problems,
-            lends_logins: rules.tenants.values().any(|tenant| tenant.secret.is_some()),
-            exchanges: Self::default(),
-            route_numbers: HashMap::default(),
-        };
-        for (name, section) in &rules.exchanges {
-            let exchange = compiler.exchange(name, section);
-            compiler.exchanges.normalizers.insert(exchange.normalizer);
-            compiler.exchanges.by_name.insert(name.get_ref().as_bytes().into(), exchange);
-        }
-        compiler.exchanges
+    pub fn get<'a>(&'a self, caller: &'a Caller, name: &[u8]) -> Option<&'a Exchange> {
+        self.by_id(caller, *self.names.get(name)?)
     }
 
-    pub fn get(&self, name: &[u8]) -> Option<&Exchange> {
-        self.by_name.get(name)
+    fn by_id<'a>(&'a self, caller: &'a Caller, name: NameId) -> Option<&'a Exchange> {
+        caller.exchanges.section.get(&name).or_else(|| self.shared.get(&name))
     }
 
-    pub fn normalizing_spares(&self, word: &[u8]) -> bool {
-        self.normalizers.iter().all(|normalizer| *normalizer.apply(word) == *word)
+    pub fn route(&self, id: RouteId) -> &Route {
+        &self.routes[id as usize]
+    }
+
+    /// Whether a tenant with these exchanges of its own has its name put into keys.
+    pub fn use_tenant_name(&self, own: &OwnExchanges) -> bool {
+        self.needs.is_used || own.needs.is_used
+    }
+
+    pub fn normalizing_spares(&self, own: &OwnExchanges, word: &[u8]) -> bool {
+        self.needs
+            .normalizers
+            .iter()
+            .chain(&own.needs.normalizers)
+            .all(|normalizer| *normalizer.apply(word) == *word)
     }
 }
 
-struct Compiler<'a> {
-    upstreams: &'a Upstreams,
-    problems: &'a mut Problems,
-    lends_logins: bool,
-    exchanges: Exchanges,
-    route_numbers: HashMap<Route, u32>,
+impl Exchange {
+    pub fn is_local(&self) -> bool {
+        self.router.is_some()
+    }
 }
 
-impl Compiler<'_> {
-    fn exchange(&mut self, name: &Text, section: &schema::Exchange) -> Exchange {
-        self.check_length(name);
-        if name.get_ref().is_empty() && !section.normalize.is_empty() {
-            self.problems.add(name, "the default exchange's keys are queue names, and cannot be normalized");
+impl Route {
+    /// A queue is reached through the default exchange.
+    pub fn exchange(&self) -> &[u8] {
+        match self {
+            Self::Exchange { name, .. } => name,
+            Self::Queue(_) => b"",
         }
-        if let (None, Some(binding)) = (section.kind, section.bindings.first()) {
-            self.problems
-                .add(binding, "only an exchange with a `type` has bindings; the broker routes the others");
-        }
-        let mut patterns = Vec::new();
-        let mut destinations = Vec::new();
-        for binding in &section.bindings {
-            match &binding.get_ref().key {
-                Some(key) => patterns.push((self.check_length(key), destinations.len() as u32)),
-                None => self.problems.add(binding, "a binding of a topic exchange needs a `key`"),
-            }
-            destinations.push(self.destination(binding.get_ref().to.get_ref()));
-        }
-        let prefixes = (patterns.iter())
-            .filter_map(|(pattern, _)| match key::parts(pattern).next()? {
-                Part::Literal(word) => Some(word.into()),
-                Part::One | Part::Many => None,
-            })
-            .collect();
-        Exchange {
-            normalizer: section.normalize.iter().copied().collect(),
-            watch_returns: section.watch_returns.unwrap_or(true),
-            prefixes,
-            router: section.kind.map(|_| Router { bindings: Trie::new(patterns), destinations }),
-        }
-    }
-
-    fn destination(&mut self, to: &schema::Destination) -> Destination {
-        let upstream = to.upstream.as_ref().and_then(|name| {
-            let id = self.upstreams.named(name, self.problems)?;
-            if self.lends_logins {
-                self.upstreams.require_login(id, name, self.problems);
-            }
-            Some(id)
-        });
-        let route = Route { exchange: self.check_length(&to.exchange).into() };
-        let routes = &mut self.exchanges.routes;
-        let route = *self.route_numbers.entry(route).or_insert_with_key(|route| {
-            routes.push(route.clone());
-            routes.len() as u32 - 1
-        });
-        Destination { upstream, route }
-    }
-
-    fn check_length<'t>(&mut self, text: &'t Text) -> &'t [u8] {
-        let bytes = text.get_ref().as_bytes();
-        if bytes.len() > MAX_SHORT_STRING {
-            self.problems.add(text, format!("this is {} bytes long; the limit is 255", bytes.len()));
-        }
-        bytes
     }
 }

@@ -6,6 +6,13 @@ pub enum Refusal {
     Publish { tenant: String, exchange: String, key: String },
     #[error("tenant '{tenant}' may not {action}")]
     Action { tenant: String, action: String },
+    #[error("cannot publish to internal exchange '{0}'")]
+    Internal(String),
+    /// The rule and the word come first, since an AMQP reply is cut at 255 bytes.
+    #[error("contract rule '{rule}' is broken ({culprit}) by key '{key}' on exchange '{exchange}'")]
+    Contract { exchange: String, key: String, rule: String, culprit: String },
+    #[error("exchange '{exchange}' exists only in keyway's rules, so on the broker it cannot {purpose}")]
+    LocalExchange { exchange: String, purpose: &'static str },
     #[error("the routing key is {0} bytes long; the limit is 255")]
     KeyTooLong(usize),
     #[error("message size {size} is larger than configured max size {limit}")]
@@ -26,6 +33,7 @@ pub enum Refusal {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reason {
     Forbidden,
+    Contract,
     BadKey,
     TooLarge,
     BadMessage,
@@ -36,12 +44,13 @@ pub enum Reason {
 impl Refusal {
     pub fn reason(&self) -> Reason {
         match self {
-            Self::Publish { .. } | Self::Action { .. } => Reason::Forbidden,
+            Self::Publish { .. } | Self::Action { .. } | Self::Internal(_) => Reason::Forbidden,
+            Self::Contract { .. } => Reason::Contract,
             Self::KeyTooLong(_) => Reason::BadKey,
             Self::TooLarge { .. } | Self::HeaderTooLarge { .. } => Reason::TooLarge,
             Self::ForgedUser { .. } | Self::Invalid(_) => Reason::BadMessage,
             Self::NoExchange(_) => Reason::NoExchange,
-            Self::Unsupported(_) => Reason::Unsupported,
+            Self::Unsupported(_) | Self::LocalExchange { .. } => Reason::Unsupported,
         }
     }
 }
@@ -50,6 +59,7 @@ impl Reason {
     pub fn name(self) -> &'static str {
         match self {
             Self::Forbidden => "forbidden",
+            Self::Contract => "contract",
             Self::BadKey => "bad_key",
             Self::TooLarge => "too_large",
             Self::BadMessage => "bad_message",

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::exchange::Exchanges;
+use super::exchange::{Compiler, Exchanges, OwnExchanges};
 use super::grants::{GrantTemplates, Grants};
 use super::{Snapshot, UpstreamId, Upstreams};
 use crate::config::Problems;
@@ -24,6 +24,7 @@ pub struct Caller {
     pub secret: Option<Secret>,
     /// `None` for an unrestricted tenant.
     pub(super) grants: Option<Grants>,
+    pub(super) exchanges: Arc<OwnExchanges>,
 }
 
 /// With such a name, `acme` could reach into the keys of `acme.eu`, or of `Acme`.
@@ -36,6 +37,7 @@ struct Tenant {
     home: UpstreamId,
     secret: Option<Secret>,
     grants: Option<GrantTemplates>,
+    exchanges: Arc<OwnExchanges>,
 }
 
 #[derive(Debug, Default)]
@@ -53,7 +55,7 @@ impl Tenants {
     pub fn compile(
         rules: &Rules,
         upstreams: &Upstreams,
-        exchanges: &Exchanges,
+        compiler: &mut Compiler<'_>,
         problems: &mut Problems,
     ) -> Self {
         let mut tenants = Self::default();
@@ -64,12 +66,17 @@ impl Tenants {
             {
                 problems.add(secret, format!("tenant `{owner}` has the same secret; each needs its own"));
             }
-            let Some(tenant) = Tenant::compile(name, section, upstreams, problems) else { continue };
+            let exchanges = compiler.of_tenant(section, problems);
+            let Some(tenant) = Tenant::compile(name, section, exchanges, upstreams, problems) else {
+                continue;
+            };
             tenants.homes.push(tenant.home);
             tenants.any_restricted |= tenant.grants.is_some();
             if name.get_ref() == ANYONE {
                 tenants.anyone = Some(tenant);
-            } else if let Some(caller) = problems.check(name, tenant.called(name.get_ref(), exchanges)) {
+            } else if let Some(caller) =
+                problems.check(name, tenant.called(name.get_ref(), &compiler.exchanges))
+            {
                 tenants.by_secret.extend(caller.secret.map(|secret| (secret, caller.clone())));
                 tenants.named.insert(caller.name.clone(), caller);
             }
@@ -84,6 +91,7 @@ impl Tenant {
     fn compile(
         name: &Text,
         section: &schema::Tenant,
+        exchanges: OwnExchanges,
         upstreams: &Upstreams,
         problems: &mut Problems,
     ) -> Option<Self> {
@@ -104,19 +112,32 @@ impl Tenant {
             upstreams.require_login(home, secret, problems);
         }
         let secret = section.secret.as_ref().map(|secret| *secret.get_ref());
-        Some(Self { home, secret, grants: (!section.unrestricted).then_some(grants) })
+        Some(Self {
+            home,
+            secret,
+            grants: (!section.unrestricted).then_some(grants),
+            exchanges: exchanges.into(),
+        })
     }
 
     fn called(&self, name: &str, exchanges: &Exchanges) -> Result<Arc<Caller>, UnusableName> {
         let is_plain_word = !matches!(name, "" | "*" | "#") && !name.contains(['.', '\r', '\n']);
-        let uses_name = self.grants.as_ref().is_some_and(|grants| grants.uses_tenant);
-        if uses_name && !(is_plain_word && exchanges.normalizing_spares(name.as_bytes())) {
+        let uses_name = self.grants.as_ref().is_some_and(|grants| grants.uses_tenant)
+            || exchanges.use_tenant_name(&self.exchanges);
+        if uses_name && !(is_plain_word && exchanges.normalizing_spares(&self.exchanges, name.as_bytes())) {
             return Err(UnusableName(name.to_owned()));
         }
         let grants = self.grants.as_ref().map(|grants| grants.for_tenant(name));
         static IDS: AtomicU64 = AtomicU64::new(0);
         let id = IDS.fetch_add(1, Ordering::Relaxed);
-        Ok(Arc::new(Caller { id, name: name.to_owned(), home: self.home, secret: self.secret, grants }))
+        Ok(Arc::new(Caller {
+            id,
+            name: name.to_owned(),
+            home: self.home,
+            secret: self.secret,
+            grants,
+            exchanges: self.exchanges.clone(),
+        }))
     }
 }
 
@@ -134,6 +155,20 @@ impl Snapshot {
             remembered.insert(login.to_owned(), anyone.called(login, &self.exchanges)?);
         }
         Ok(remembered.get(login).cloned())
+    }
+
+    /// For questions about the rules. The name can be left out where they have one tenant.
+    pub fn caller_or_only(&self, name: Option<&str>) -> Result<Arc<Caller>, String> {
+        let mut names =
+            self.tenants.named.keys().map(String::as_str).chain(self.tenants.anyone.as_ref().map(|_| ANYONE));
+        let only = names.next().filter(|_| names.next().is_none());
+        let login = name.or(only).ok_or("the rules have several tenants, so name one")?;
+        match self.caller(login) {
+            Err(_) if name.is_none() => Err("the rules use `{tenant}`, so name a tenant".into()),
+            found => found
+                .map_err(|error| error.to_string())?
+                .ok_or_else(|| format!("there is no tenant `{login}`")),
+        }
     }
 
     /// The lookup is by digest, so its timing says nothing about a secret.

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use crate::insight::Insight;
 use crate::policy::Snapshot;
-use crate::upstream::{Budget, Links, Probes};
+use crate::upstream::{Budget, Links, Probes, Topologies};
 
 const SERVING: u8 = 0;
 const UNREADY: u8 = 1;
@@ -22,19 +22,23 @@ pub struct Hub {
     pub insight: Arc<Insight>,
     pub links: Arc<Links>,
     pub probes: Probes,
+    pub topologies: Arc<Topologies>,
     pub budget: Arc<Budget>,
 }
 
 impl Hub {
     pub fn start(snapshot: Snapshot, insight: Arc<Insight>) -> Arc<Self> {
-        let probes = Probes::new(insight.clone());
+        let topologies = Topologies::new(insight.clone());
+        topologies.replace(&snapshot);
+        let probes = Probes::new(insight.clone(), topologies.clone());
         probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
         Arc::new(Self {
             budget: Budget::new(snapshot.limits.max_buffered_bytes.get()),
             rules: ArcSwap::from_pointee(snapshot),
             stage: AtomicU8::new(SERVING),
             changes: watch::Sender::new(()),
-            links: Links::new(insight.clone()),
+            links: Links::new(insight.clone(), topologies.clone()),
+            topologies,
             probes,
             insight,
         })
@@ -47,6 +51,17 @@ impl Hub {
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.rules.load_full()
+    }
+
+    /// Creates what `next` declares, so that it is there before any publish is routed to it.
+    /// An upstream that is down gets its turn when it is back.
+    pub async fn prepare(&self, next: &Snapshot) {
+        self.topologies.replace(next);
+        for (upstream, _) in next.topologies() {
+            if !self.probes.is_known_down(upstream) {
+                self.topologies.ensure(&upstream.name).await;
+            }
+        }
     }
 
     /// One pointer carries all the rules, so no publish sees some of each. Returns the old ones.

@@ -94,9 +94,16 @@ impl Identity {
         asked.unwrap_or(&self.snapshot.upstream(upstream).vhost)
     }
 
-    pub fn parcel(&self, message: Message, mandatory: bool, reply: Reply, charge: &Arc<Charge>) -> Parcel {
+    pub fn parcel(
+        &self,
+        message: Message,
+        mandatory: bool,
+        is_optional: bool,
+        reply: Reply,
+        charge: &Arc<Charge>,
+    ) -> Parcel {
         let (caller, timeout) = (self.caller.clone(), self.snapshot.limits.publish_timeout);
-        Parcel { caller, message, mandatory, timeout, reply, _charge: charge.clone() }
+        Parcel { caller, message, mandatory, is_optional, timeout, reply, charge: charge.clone() }
     }
 
     pub fn link_key(&self, upstream: UpstreamId) -> LinkKey {

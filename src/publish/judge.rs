@@ -113,7 +113,7 @@ impl Judge {
         let fresh = &mut self.fresh;
         identity.snapshot.decide(&identity.caller, address, header, &mut self.scratch, &mut fresh.decision);
         (fresh.asker, fresh.epoch) = (asker, UNRESOLVED);
-        let is_reusable = !header.has_copies
+        let is_reusable = !fresh.decision.depends_on_headers
             && fresh.decision.deliveries.len() <= MOST_REMEMBERED_DELIVERIES
             && address.exchange.len().max(address.key.len()) <= MAX_SHORT_STRING;
         (is_reusable && self.make_room(identity.snapshot.generation)).then(|| self.remember(hash, address))
@@ -163,6 +163,10 @@ impl Verdict<'_> {
         header: &ContentHeader<'_>,
     ) -> Result<Tally, Refusal> {
         self.recorder.count_publish(self.series);
+        let tally = match self.decision.notes[..] {
+            [] => self.series.tally,
+            _ => insight.count_notes(self.series.tally, self.decision),
+        };
         let limit = identity.snapshot.limits.max_message_bytes.get();
         if header.body_size > limit as u64 {
             return Err(self.refuse(identity, insight, Refusal::TooLarge { size: header.body_size, limit }));
@@ -176,9 +180,9 @@ impl Verdict<'_> {
                 .map_err(|refusal| self.refuse(identity, insight, refusal))?;
         }
         if self.decision.deliveries.is_empty() {
-            insight.count_unroutable(self.series.tally, Stage::Rules, &self.decision.key);
+            insight.count_unroutable(tally, Stage::Rules, &self.decision.key);
         }
-        Ok(self.series.tally)
+        Ok(tally)
     }
 
     /// Counts a refusal of a publish that [`Verdict::admit`] has counted.

@@ -56,10 +56,11 @@ impl Ledger {
     }
 
     /// Enters a publish that awaits nothing.
-    pub fn open_settled(&mut self) {
+    pub fn open_settled(&mut self) -> u64 {
         let publish = self.open(0, Tally::default(), OnReturn::Nothing);
         self.open.take(publish);
         self.acks.extend(self.tag_of(publish));
+        publish
     }
 
     pub fn queue_return(&mut self, message: Message) {

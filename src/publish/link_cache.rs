@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Hub, Identity};
 use crate::policy::UpstreamId;
-use crate::upstream::{Answer, Failure, Link, Parcel};
+use crate::upstream::{Failure, Link, Parcel};
 
 #[derive(Default)]
 pub struct LinkCache {
@@ -32,7 +32,7 @@ impl LinkCache {
     pub fn send(&mut self, hub: &Hub, identity: &Arc<Identity>, upstream: UpstreamId, parcel: Parcel) {
         match self.get(hub, identity, upstream) {
             Ok(link) => link.send(parcel),
-            Err(failure) => parcel.reply.send(Answer::Failed(failure.into())),
+            Err(failure) => parcel.fail(failure),
         }
     }
 }

@@ -17,10 +17,12 @@ pub struct Parcel {
     pub caller: Arc<Caller>,
     pub message: Message,
     pub mandatory: bool,
+    /// An optional copy has a buffer of its own, and its failure is nobody's error.
+    pub is_optional: bool,
     pub timeout: Duration,
     pub reply: Reply,
     /// Shared by the copies of one message, as its body is.
-    pub _charge: Arc<Charge>,
+    pub charge: Arc<Charge>,
 }
 
 #[derive(Debug)]
@@ -28,6 +30,7 @@ pub enum Reply {
     /// For an AMQP connection. No more answers can wait there than it has parcels out.
     Stream(mpsc::UnboundedSender<(Ticket, Answer)>, Ticket),
     Once(oneshot::Sender<Answer>),
+    Nobody,
 }
 
 /// Which publish of which channel an answer is for.
@@ -65,12 +68,24 @@ pub enum Failure {
     Login(Close),
 }
 
+impl Parcel {
+    /// To a publisher who waits for optional copies, one that failed is one that no queue has.
+    pub fn fail(self, failure: Failure) {
+        self.reply.send(if self.is_optional {
+            Answer::Returned(self.message.into())
+        } else {
+            Answer::Failed(failure.into())
+        });
+    }
+}
+
 impl Reply {
     pub fn send(self, answer: Answer) {
         // The publisher may have gone; the message was delivered all the same.
         match self {
             Self::Stream(answers, ticket) => drop(answers.send((ticket, answer))),
             Self::Once(sender) => drop(sender.send(answer)),
+            Self::Nobody => {}
         }
     }
 }

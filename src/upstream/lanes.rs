@@ -82,23 +82,23 @@ struct Outcomes(UpstreamMetrics);
 
 impl Outcomes {
     fn confirm(&self, pending: Pending, positive: bool) {
+        if !positive {
+            self.0.nacked.inc();
+            return pending.parcel.fail(Failure::Nacked);
+        }
+        self.0.confirmed.inc();
         let Parcel { reply, message, .. } = pending.parcel;
-        if positive { &self.0.confirmed } else { &self.0.nacked }.inc();
-        reply.send(match (positive, pending.was_returned) {
-            (true, false) => Answer::Confirmed,
-            (true, true) => {
-                self.0.returned.inc();
-                Answer::Returned(Box::new(message))
-            }
-            (false, _) => Answer::Failed(Failure::Nacked.into()),
-        });
+        if pending.was_returned {
+            self.0.returned.inc();
+        }
+        reply.send(if pending.was_returned { Answer::Returned(message.into()) } else { Answer::Confirmed });
     }
 
     /// For a parcel that the broker cannot have, unless an earlier connection carried it.
     fn fail(&self, pending: Pending, failure: Failure) {
         self.0.failed.inc();
         let failure = if pending.was_sent { Failure::Unknown(failure.to_string()) } else { failure };
-        pending.parcel.reply.send(Answer::Failed(failure.into()));
+        pending.parcel.fail(failure);
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use prometheus::IntCounter;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Interval, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
@@ -15,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use super::dial::{self, DialError};
 use super::lanes::{Ended, IDLE, Lanes};
-use super::{Failure, Parcel};
+use super::{Budget, Failure, Parcel, Topologies};
 use crate::config::Upstream;
 use crate::insight::Insight;
 use crate::net::{Beat, Socket};
@@ -24,6 +25,7 @@ use crate::wire::method::{Close, Code};
 
 /// Links for logins that clients bring along. Those with keyway's own login are bounded by the rules.
 const MAX_LINKS: usize = 1024;
+const OPTIONAL_BYTES_PER_UPSTREAM: usize = 16 << 20;
 const TICK: Duration = Duration::from_millis(100);
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -48,14 +50,25 @@ pub struct Link {
     /// Parcels are bounded by their charges on the budget, and verifications by the open requests.
     requests: mpsc::UnboundedSender<Request>,
     is_connected: Arc<AtomicBool>,
+    /// Shared by the links to one upstream, so that a mirror which is down takes no room from anything else.
+    optional_budget: Arc<Budget>,
+    dropped: IntCounter,
 }
 
 impl Link {
-    pub fn send(&self, parcel: Parcel) {
+    pub fn send(&self, mut parcel: Parcel) {
+        if parcel.is_optional {
+            if !self.optional_budget.has_room() {
+                self.dropped.inc();
+                return parcel.fail(Failure::Unavailable("the buffer for optional copies is full".into()));
+            }
+            parcel.charge =
+                self.optional_budget.charge(parcel.message.head.size() + parcel.message.body.len()).into();
+        }
         if let Err(mpsc::error::SendError(Request::Deliver(parcel))) =
             self.requests.send(Request::Deliver(parcel))
         {
-            parcel.reply.send(super::Answer::Failed(shutting_down().into()));
+            parcel.fail(shutting_down());
         }
     }
 
@@ -77,15 +90,17 @@ fn shutting_down() -> Failure {
 pub struct Links {
     open: Mutex<HashMap<LinkKey, Link>>,
     insight: Arc<Insight>,
+    topologies: Arc<Topologies>,
     tasks: TaskTracker,
     closing: CancellationToken,
 }
 
 impl Links {
-    pub fn new(insight: Arc<Insight>) -> Arc<Self> {
+    pub fn new(insight: Arc<Insight>, topologies: Arc<Topologies>) -> Arc<Self> {
         Arc::new(Self {
             open: Mutex::default(),
             insight,
+            topologies,
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
         })
@@ -104,11 +119,22 @@ impl Links {
             return Err(Failure::Unavailable(format!("keyway already has links for {MAX_LINKS} logins")));
         }
         let (sender, requests) = mpsc::unbounded_channel();
-        let link = Link { requests: sender, is_connected: Arc::default() };
+        let sibling = open.iter().find(|(other, _)| other.upstream.name == key.upstream.name);
+        let optional_budget = sibling.map_or_else(
+            || Budget::new(OPTIONAL_BYTES_PER_UPSTREAM),
+            |(_, link)| link.optional_budget.clone(),
+        );
+        let metrics = self.insight.health.upstream(&key.upstream.name);
+        let link = Link {
+            requests: sender,
+            is_connected: Arc::default(),
+            optional_budget,
+            dropped: metrics.dropped.clone(),
+        };
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let task = Task {
-            lanes: Lanes::new(self.insight.health.upstream(&key.upstream.name)),
+            lanes: Lanes::new(metrics),
             links: self.clone(),
             key: key.clone(),
             is_connected: link.is_connected.clone(),
@@ -148,7 +174,12 @@ impl Task {
         let mut backoff = FIRST_BACKOFF;
         while poll_fn(|cx| self.poll_demand(cx)).await {
             let LinkKey { upstream, login, vhost } = self.key.clone();
-            let dial = async { dial::greet(&upstream).await?.open_own(&login, &vhost, "link").await };
+            let topologies = self.links.topologies.clone();
+            let dial = async {
+                let broker = dial::greet(&upstream).await?;
+                topologies.ensure(&upstream.name).await;
+                broker.open_own(&login, &vhost, "link").await
+            };
             let started = Instant::now();
             let cause = match self.meanwhile(dial).await {
                 Ok((mut socket, limits)) => {
@@ -164,6 +195,7 @@ impl Task {
                         continue;
                     };
                     tracing::warn!(upstream = upstream.name, cause, "link lost");
+                    topologies.doubt(&upstream.name);
                     tokio::spawn(socket.flush_and_close());
                     cause
                 }

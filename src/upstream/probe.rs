@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use amq_protocol::types::FieldTable;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::dial;
+use super::{Topologies, dial};
 use crate::config::Upstream;
 use crate::insight::Insight;
 use crate::net::{Beat, Socket};
@@ -19,6 +19,7 @@ const KNOCKS_PER_GREETING: usize = 60;
 
 pub struct Probes {
     insight: Arc<Insight>,
+    topologies: Arc<Topologies>,
     running: Mutex<HashMap<String, Running>>,
 }
 
@@ -27,6 +28,7 @@ type Running = (Arc<Probe>, AbortOnDropHandle<()>);
 struct Probe {
     upstream: Arc<Upstream>,
     insight: Arc<Insight>,
+    topologies: Arc<Topologies>,
     status: Mutex<Status>,
 }
 
@@ -42,8 +44,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Probes {
-    pub fn new(insight: Arc<Insight>) -> Self {
-        Self { insight, running: Mutex::default() }
+    pub fn new(insight: Arc<Insight>, topologies: Arc<Topologies>) -> Self {
+        Self { insight, topologies, running: Mutex::default() }
     }
 
     /// Probes exactly these. An unchanged upstream keeps its probe, and a changed one its last status.
@@ -56,8 +58,12 @@ impl Probes {
                 changed => {
                     let status =
                         Mutex::new(changed.map(|entry| lock(&entry.0.status).clone()).unwrap_or_default());
-                    let probe =
-                        Arc::new(Probe { upstream: upstream.clone(), insight: self.insight.clone(), status });
+                    let probe = Arc::new(Probe {
+                        upstream: upstream.clone(),
+                        insight: self.insight.clone(),
+                        topologies: self.topologies.clone(),
+                        status,
+                    });
                     (probe.clone(), AbortOnDropHandle::new(tokio::spawn(probe.run())))
                 }
             };
@@ -73,6 +79,13 @@ impl Probes {
     /// The error says why the upstream is down.
     pub fn health(&self, name: &str) -> Result<(), String> {
         self.status(name, |status| status.health.clone()).unwrap_or_else(|| Err("not reached yet".into()))
+    }
+
+    pub fn is_known_down(&self, upstream: &Upstream) -> bool {
+        let is_down = |probe: &Probe| {
+            *probe.upstream == *upstream && matches!(lock(&probe.status).health, Some(Err(_)))
+        };
+        lock(&self.running).get(&upstream.name).is_some_and(|entry| is_down(&entry.0))
     }
 
     pub fn server_properties(&self, name: &str) -> Option<FieldTable> {
@@ -96,8 +109,15 @@ impl Probe {
         lock(&self.status).server_properties = Some(broker.server_properties.clone());
         if let Some(login) = &self.upstream.login {
             let (socket, _) = broker.open_own(login, &self.upstream.vhost, "probe").await?;
-            self.report(Ok(()));
-            tokio::join!(stay_connected(socket), tokio::time::sleep(RETRY));
+            let watch = async {
+                stay_connected(socket).await;
+                self.topologies.doubt(&self.upstream.name);
+            };
+            let declare = async {
+                self.topologies.ensure(&self.upstream.name).await;
+                self.report(Ok(()));
+            };
+            tokio::join!(watch, declare, tokio::time::sleep(RETRY));
             return Ok(());
         }
         let endpoint = broker.endpoint().clone();

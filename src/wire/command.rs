@@ -1,17 +1,19 @@
 //! The methods that name an exchange or a queue. They share one layout: names, flags, arguments.
 
+use smallvec::SmallVec;
+
 use super::Malformed;
 use super::method::{self, Method, MethodId};
 use super::reader::{Reader, put_short_string, put_sized};
-use super::table::Table;
+use super::table::{self, Table, Value};
 
-#[derive(Debug, Clone, Copy)]
-pub struct Command<'a> {
+#[derive(Debug, Clone)]
+pub struct Command {
     pub id: MethodId,
     /// In wire order, then empty. For a bind: what receives, the exchange that sends, and the key.
-    pub names: [&'a [u8]; 3],
-    pub flags: u8,
-    pub arguments: Table<'a>,
+    pub names: [SmallVec<[u8; 48]>; 3],
+    flags: u8,
+    arguments: Vec<u8>,
     layout: Layout,
 }
 
@@ -42,40 +44,58 @@ impl Layout {
     }
 }
 
-impl<'a> Command<'a> {
-    /// The flag of both declares.
-    pub const PASSIVE: u8 = 1;
+/// The flag of both declares.
+const PASSIVE: u8 = 1;
 
+impl Command {
     /// `None` for a method of any other kind.
-    pub fn parse(method: Method<'a>) -> Result<Option<Self>, Malformed> {
+    pub fn parse(method: Method<'_>) -> Result<Option<Self>, Malformed> {
         let Some(layout) = Layout::of(method.id) else { return Ok(None) };
         let mut reader = Reader(method.arguments);
         reader.u16()?;
-        let mut names = [&[][..]; 3];
+        let mut names: [SmallVec<_>; 3] = Default::default();
         for name in &mut names[..layout.names] {
-            *name = reader.short_string()?;
+            name.extend_from_slice(reader.short_string()?);
         }
         let flags = if layout.has_flags { reader.u8()? } else { 0 };
-        let arguments = Table(if layout.has_arguments { reader.long_string()? } else { &[] });
+        let arguments = if layout.has_arguments { reader.long_string()? } else { &[] };
         reader.finish()?;
-        arguments.validate()?;
-        Ok(Some(Self { id: method.id, names, flags, arguments, layout }))
+        Table(arguments).validate()?;
+        Ok(Some(Self { id: method.id, names, flags, arguments: arguments.to_vec(), layout }))
     }
 
     /// Asks whether an exchange exists.
-    pub fn exchange_check(name: &'a [u8]) -> Self {
+    pub fn exchange_check(name: &[u8]) -> Self {
         let id = MethodId::EXCHANGE_DECLARE;
         let layout = Layout::of(id).expect("a declare is a command");
-        Self { id, names: [name, b"direct", b""], flags: Self::PASSIVE, arguments: Table::default(), layout }
+        Self {
+            id,
+            names: [name, b"direct", b""].map(Into::into),
+            flags: PASSIVE,
+            arguments: Vec::new(),
+            layout,
+        }
     }
 
     pub fn is_passive(&self) -> bool {
-        matches!(self.id, MethodId::EXCHANGE_DECLARE | MethodId::QUEUE_DECLARE)
-            && self.flags & Self::PASSIVE != 0
+        matches!(self.id, MethodId::EXCHANGE_DECLARE | MethodId::QUEUE_DECLARE) && self.flags & PASSIVE != 0
     }
 
     pub fn expects_reply(&self) -> bool {
         self.flags & self.layout.nowait == 0
+    }
+
+    pub fn arguments(&self) -> Table<'_> {
+        Table(&self.arguments)
+    }
+
+    /// Replaces every argument of that name, in place.
+    pub fn set_argument(&mut self, name: &[u8], value: Value<'_>) {
+        let mut arguments = Vec::new();
+        for (found, old) in self.arguments().entries() {
+            table::put_entry(&mut arguments, found, if found == name { value } else { old });
+        }
+        self.arguments = arguments;
     }
 
     pub fn put(&self, out: &mut Vec<u8>, channel: u16) {
@@ -86,7 +106,7 @@ impl<'a> Command<'a> {
                 out.push(self.flags);
             }
             if self.layout.has_arguments {
-                put_sized(out, |out| out.extend_from_slice(self.arguments.0));
+                put_sized(out, |out| out.extend_from_slice(&self.arguments));
             }
         });
     }

@@ -7,6 +7,12 @@ use super::reader::{put_short_string, put_sized};
 use super::table::{MAX_DEPTH, Table, Value};
 use super::{MAX_SHORT_STRING, Malformed};
 
+/// What a line of JSON Lines holds, without a byte order mark or white space. `None` for a blank line.
+pub fn line_content(line: &[u8]) -> Option<&[u8]> {
+    Some(line.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(line).trim_ascii())
+        .filter(|content| !content.is_empty())
+}
+
 /// Appends an object's members as the entries of a table.
 pub fn put_entries(out: &mut Vec<u8>, object: &Map<String, Json>) -> Result<(), Malformed> {
     put_members(out, object, 1)

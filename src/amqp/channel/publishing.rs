@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use super::{Channel, Mode, unexpected};
 use crate::amqp::context::{Context, Intake, Wires, close_for_refusal};
 use crate::insight::{Protocol, Tally};
+use crate::key::REPLY_QUEUE;
 use crate::policy::{Decision, Delivery, Refusal, UpstreamId};
 use crate::publish::{Desk, Identity, OnReturn, Rewriter, changes_header, vet_for_link};
 use crate::upstream::{Attribution, Charge, Fingerprint, Reply, Ticket};
-use crate::wire::content::{BCC, ContentHeader};
+use crate::wire::content::{BCC, ContentHeader, Property};
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::message::{Head, Message};
 use crate::wire::method::{Close, Code, MethodId, Publish};
@@ -36,7 +37,7 @@ pub enum Sink {
 
 pub struct Gathering {
     identity: Arc<Identity>,
-    copies: Vec<(UpstreamId, Head)>,
+    copies: Vec<Copy>,
     /// As published, if the client wants it returned.
     original: Option<Head>,
     attribution: Option<Attribution>,
@@ -45,6 +46,14 @@ pub struct Gathering {
     charge: Arc<Charge>,
     /// Set by a tick, and cleared by the next frame.
     stalled_since: Option<Instant>,
+}
+
+struct Copy {
+    head: Head,
+    /// `None` for the client's own channel.
+    link: Option<UpstreamId>,
+    is_optional: bool,
+    is_awaited: bool,
 }
 
 /// A publish that the rules let pass.
@@ -104,7 +113,7 @@ impl Channel {
         let mut verdict = desk.judge.weigh(identity, insight, Protocol::Amqp, publish.address, header);
         let decision = verdict.decision;
         let streamed = match &decision.deliveries[..] {
-            [only] if only.upstream == identity.caller.home => Some(only),
+            [only] if self.stays_on_channel(only, identity, header) => Some(only),
             _ => None,
         };
         let needs_budget = match streamed {
@@ -154,6 +163,16 @@ impl Channel {
         // A fence cannot separate returns that all wait for the commit.
         let is_alone = header.copies(BCC).is_some() && self.mode != Mode::Transaction;
         Some(if is_alone { Attribution::Alone } else { Attribution::Exact })
+    }
+
+    /// An optional copy takes a link even to home, so that its failure cannot close the client's channel.
+    /// The exceptions are what only that channel can do.
+    #[inline]
+    fn stays_on_channel(&self, delivery: &Delivery, identity: &Identity, header: &ContentHeader<'_>) -> bool {
+        let needs_channel = || {
+            self.mode == Mode::Transaction || header.properties().get(Property::ReplyTo) == Some(REPLY_QUEUE)
+        };
+        delivery.upstream == identity.caller.home && (!delivery.is_optional || needs_channel())
     }
 
     #[inline]
@@ -222,7 +241,8 @@ impl Channel {
         let identity = &context.identity;
         let copy = |delivery: &Delivery| {
             let payload = rewriter.header_for(identity, publish.address, header, delivery);
-            if delivery.upstream == identity.caller.home {
+            let stays = self.stays_on_channel(delivery, identity, header);
+            if stays {
                 self.check_home_copy(payload, context)?;
             } else if self.mode == Mode::Transaction {
                 return Err(Refusal::Unsupported(
@@ -231,10 +251,16 @@ impl Channel {
             } else {
                 vet_for_link(identity, header, delivery)?;
             }
-            Ok((delivery.upstream, Head::new(delivery.address(), payload)))
+            Ok(Copy {
+                head: Head::new(delivery.address(), payload),
+                link: (!stays).then_some(delivery.upstream),
+                is_optional: delivery.is_optional,
+                is_awaited: stays || decision.awaits(delivery, publish.mandatory),
+            })
         };
         let copies: Vec<_> = decision.deliveries.iter().map(copy).collect::<Result<_, _>>()?;
-        let size = header.body_size as usize + copies.iter().map(|(_, head)| head.size()).sum::<usize>();
+        let size =
+            header.body_size as usize + copies.iter().map(|copy: &Copy| copy.head.size()).sum::<usize>();
         Ok(Sink::Gathering(Box::new(Gathering {
             identity: identity.clone(),
             original: publish.mandatory.then(|| Head::new(publish.address, header.payload)),
@@ -276,7 +302,7 @@ impl Channel {
     #[inline]
     fn finish_message(&mut self, context: &mut Context, wires: &mut Wires<'_>) {
         match std::mem::replace(&mut self.arriving, Arriving::Method) {
-            Arriving::Body { sink: Sink::Nowhere, .. } => self.ledger.open_settled(),
+            Arriving::Body { sink: Sink::Nowhere, .. } => _ = self.ledger.open_settled(),
             Arriving::Body { sink: Sink::Gathering(gathering), .. } => {
                 self.dispatch(*gathering, context, wires)
             }
@@ -294,22 +320,23 @@ impl Channel {
                 }
                 message => message.into_iter().for_each(|message| self.ledger.queue_return(message)),
             }
-            return self.ledger.open_settled();
+            self.ledger.open_settled();
+            return;
         }
         let on_return = original.map_or(OnReturn::Nothing, |head| self.keep_for_return(head, context));
-        let publish = self.ledger.open(copies.len(), tally, on_return);
-        let mandatory = attribution.is_some();
-        for (upstream, head) in copies {
-            let message = Message { head, body: body.clone() };
-            if upstream != identity.caller.home {
-                let ticket = Ticket { channel: self.number, incarnation: self.incarnation, publish };
-                let reply = Reply::Stream(context.answers.clone(), ticket);
-                context.parcels.push((
-                    identity.clone(),
-                    upstream,
-                    identity.parcel(message, mandatory, reply, &charge),
-                ));
-                self.on_links += 1;
+        let publish = match copies.iter().filter(|copy| copy.is_awaited).count() {
+            0 => self.ledger.open_settled(),
+            awaited => self.ledger.open(awaited, tally, on_return),
+        };
+        let ticket = Ticket { channel: self.number, incarnation: self.incarnation, publish };
+        for Copy { head, link, is_optional, is_awaited } in copies {
+            let (message, mandatory) = (Message { head, body: body.clone() }, attribution.is_some());
+            if let Some(upstream) = link {
+                let reply =
+                    if is_awaited { Reply::Stream(context.answers.clone(), ticket) } else { Reply::Nobody };
+                let parcel = identity.parcel(message, mandatory, is_optional, reply, &charge);
+                context.parcels.push((identity.clone(), upstream, parcel));
+                self.on_links += usize::from(is_awaited);
                 continue;
             }
             attribution

@@ -7,7 +7,7 @@ use crate::wire::Malformed;
 use crate::wire::content::ContentHeader;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::message::{Assembly, Message};
-use crate::wire::method::{Address, Close, Confirm, Method, MethodId};
+use crate::wire::method::{self, Address, Close, Confirm, Method, MethodId};
 
 /// The frame that the broker must send next.
 pub enum Departing {
@@ -105,6 +105,9 @@ impl Channel {
             MethodId::FLOW_OK | MethodId::TX_COMMIT_OK | MethodId::TX_ROLLBACK_OK => {
                 let Some((tag, purpose)) = self.home.pass_fence() else { return Ok(true) };
                 self.settle_unconfirmed(tag, context);
+                if let Fence::Answer(reply) = purpose {
+                    method::put(wires.client, self.number, reply, &[]);
+                }
                 return Ok(purpose == Fence::Clients);
             }
             MethodId::CHANNEL_CLOSE => {
@@ -120,6 +123,7 @@ impl Channel {
             MethodId::CHANNEL_OPEN_OK | MethodId::CONFIRM_SELECT_OK => {
                 self.awaited_replies = self.awaited_replies.saturating_sub(1);
             }
+            MethodId::QUEUE_DECLARE_OK => self.name_queue(method.leading_name()?),
             MethodId::CONSUME_OK => self.name_consumer(method.leading_name()?),
             MethodId::CANCEL => self.forget_consumer(method.leading_name()?),
             _ => {}

@@ -4,11 +4,11 @@ use super::publishing::Arriving;
 use super::{Channel, Fence, Mode};
 use crate::amqp::context::{Context, Wires, close_for_refusal};
 use crate::key::KeyBuf;
-use crate::policy::{Refusal, Scratch};
-use crate::publish::Desk;
+use crate::policy::{Refusal, Ruling, Scratch};
+use crate::publish::{Desk, Identity};
 use crate::wire::command::Command;
 use crate::wire::frame::Frame;
-use crate::wire::method::{Close, Code, Method, MethodId};
+use crate::wire::method::{self, Close, Code, Method, MethodId};
 
 const MAX_CONSUMERS: usize = 65_536;
 /// Only a client that does not wait for its answers has more than one.
@@ -78,14 +78,16 @@ impl Channel {
             MethodId::QOS | MethodId::RECOVER | MethodId::RECOVER_ASYNC => {}
             MethodId::CANCEL_OK | MethodId::FLOW_OK | MethodId::ACCESS_REQUEST => {}
             id => {
-                let permitted = match Command::parse(method)? {
-                    Some(command) => self.permit_command(&command, context, scratch),
-                    None => context.identity.caller.permit_unknown(id),
+                let handled = match Command::parse(method)? {
+                    Some(command) => self.handle_command(command, context, scratch, wires),
+                    None => context
+                        .identity
+                        .caller
+                        .permit_unknown(id)
+                        .map(|()| wires.broker.extend_from_slice(frame.bytes)),
                 };
-                if let Err(refusal) = permitted {
-                    self.refuse(close_for_refusal(&refusal, id));
-                    return Ok(());
-                }
+                handled.unwrap_or_else(|refusal| self.refuse(close_for_refusal(&refusal, id)));
+                return Ok(());
             }
         }
         wires.broker.extend_from_slice(frame.bytes);
@@ -112,20 +114,45 @@ impl Channel {
         }
     }
 
-    fn permit_command(
+    fn handle_command(
         &mut self,
-        command: &Command<'_>,
+        mut command: Command,
         context: &Context,
         scratch: &mut Scratch,
+        wires: &mut Wires<'_>,
     ) -> Result<(), Refusal> {
-        context.identity.caller.permit_command(command, scratch)?;
-        if command.id == MethodId::CONSUME {
-            if self.consumers.len() == MAX_CONSUMERS {
+        let Identity { snapshot, caller, .. } = &*context.identity;
+        if let Ruling::Answer(reply) = snapshot.rule_on(caller, &mut command, &self.last_queue, scratch)? {
+            // The broker's answer to a fence stands in for ours, which so comes in its turn.
+            if command.expects_reply() {
+                method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
+                self.note_flow(Fence::Answer(reply));
+            }
+            return Ok(());
+        }
+        let [queue, tag, _] = &command.names;
+        match command.id {
+            MethodId::CONSUME if self.consumers.len() == MAX_CONSUMERS => {
                 return Err(Refusal::Unsupported("a channel can have at most 65536 consumers"));
             }
-            self.consumers.push(Consumer { queue: command.names[0].into(), tag: command.names[1].into() });
+            MethodId::CONSUME => self.consumers.push(Consumer { queue: queue.clone(), tag: tag.clone() }),
+            MethodId::QUEUE_DECLARE => {
+                self.last_queue = queue.clone();
+                self.awaited_queues += usize::from(command.expects_reply());
+                self.awaits_last_name = queue.is_empty() && command.expects_reply();
+            }
+            _ => {}
         }
+        command.put(wires.broker, self.number);
         Ok(())
+    }
+
+    /// From a `queue.declare-ok`.
+    pub(super) fn name_queue(&mut self, name: &[u8]) {
+        self.awaited_queues = self.awaited_queues.saturating_sub(1);
+        if self.awaited_queues == 0 && std::mem::take(&mut self.awaits_last_name) {
+            self.last_queue = name.into();
+        }
     }
 
     pub(super) fn name_consumer(&mut self, tag: &[u8]) {

@@ -75,7 +75,8 @@ impl World {
         let count = copies.iter().flatten().count();
         self.truth.push((false, count > 0 && copies.iter().flatten().all(|returns| *returns)));
         if count == 0 {
-            return self.ledger.open_settled();
+            self.ledger.open_settled();
+            return;
         }
         let publish = self.ledger.open(count, Tally::default(), OnReturn::AsIs);
         let tag = self.truth.len() as u64;
@@ -147,7 +148,7 @@ proptest! {
     #[test]
     fn the_ledger_agrees_with_a_simple_model(before_select in 0..3usize, events in prop::collection::vec(event(), 0..200)) {
         let mut world = World::default();
-        (0..before_select).for_each(|_| world.ledger.open_settled());
+        (0..before_select).for_each(|_| _ = world.ledger.open_settled());
         world.ledger.select_confirms();
         events.into_iter().for_each(|event| world.apply(event));
         (0..3).for_each(|broker| world.confirm(broker, Confirm { tag: u64::MAX, multiple: true, positive: true }));

@@ -1,0 +1,118 @@
+//! What the exchanges' rules mean for a client's declares and binds.
+//!
+//! A command is first rewritten to what the broker would make of it, so that exactly what was judged is sent.
+
+use super::{Caller, Refusal, Scratch, Snapshot};
+use crate::key::{self, KeyBuf};
+use crate::wire::MAX_SHORT_STRING;
+use crate::wire::command::Command;
+use crate::wire::method::MethodId;
+use crate::wire::table::Value;
+
+pub(super) const DEAD_LETTER_EXCHANGE: &[u8] = b"x-dead-letter-exchange";
+pub(super) const DEAD_LETTER_KEY: &[u8] = b"x-dead-letter-routing-key";
+pub(super) const ALTERNATE_EXCHANGE: &[u8] = b"alternate-exchange";
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Ruling {
+    Relay,
+    /// It is about a local exchange, so keyway sends this reply itself.
+    Answer(MethodId),
+}
+
+impl Snapshot {
+    /// `last_queue` is the one that the channel declared last, if its name is known.
+    pub fn rule_on(
+        &self,
+        caller: &Caller,
+        command: &mut Command,
+        last_queue: &[u8],
+        scratch: &mut Scratch,
+    ) -> Result<Ruling, Refusal> {
+        spell_out(command, last_queue);
+        self.normalize_keys(caller, command)?;
+        caller.permit_command(command, scratch)?;
+
+        let is_hidden = |name: &[u8]| {
+            self.exchanges
+                .get(caller, name)
+                .is_some_and(|exchange| !self.exchanges.has_namesake_at_home(caller, exchange))
+        };
+        let argument =
+            |name| command.arguments().get(name).and_then(Value::as_string).filter(|_| !command.is_passive());
+        let [first, second, _] = &command.names;
+        let (used, purpose) = match command.id {
+            MethodId::EXCHANGE_DECLARE if is_hidden(first) => {
+                return Ok(Ruling::Answer(MethodId::EXCHANGE_DECLARE_OK));
+            }
+            MethodId::EXCHANGE_DELETE if is_hidden(first) => {
+                return Ok(Ruling::Answer(MethodId::EXCHANGE_DELETE_OK));
+            }
+            MethodId::EXCHANGE_DECLARE => ([argument(ALTERNATE_EXCHANGE), None], "be an alternate exchange"),
+            MethodId::QUEUE_DECLARE => ([argument(DEAD_LETTER_EXCHANGE), None], "take dead letters"),
+            MethodId::QUEUE_BIND | MethodId::QUEUE_UNBIND => ([Some(&second[..]), None], "be bound"),
+            MethodId::EXCHANGE_BIND | MethodId::EXCHANGE_UNBIND => {
+                ([Some(&first[..]), Some(second)], "be bound")
+            }
+            _ => return Ok(Ruling::Relay),
+        };
+        match used.into_iter().flatten().find(|name| is_hidden(name)) {
+            Some(name) => Err(Refusal::LocalExchange { exchange: key::text(name), purpose }),
+            None => Ok(Ruling::Relay),
+        }
+    }
+
+    /// Binding and dead-letter keys must meet the keys that publishes will have.
+    fn normalize_keys(&self, caller: &Caller, command: &mut Command) -> Result<(), Refusal> {
+        let normalized = |exchange: &[u8], key: &[u8]| -> Result<KeyBuf, Refusal> {
+            let rules = self.exchanges.get(caller, exchange);
+            let normalized = rules.map_or_else(|| key.into(), |exchange| exchange.normalizer.apply(key));
+            if normalized.len() > MAX_SHORT_STRING {
+                Err(Refusal::KeyTooLong(normalized.len()))
+            } else {
+                Ok(normalized)
+            }
+        };
+        let argument = |name| command.arguments().get(name).and_then(Value::as_string);
+        if is_binding(command.id) {
+            command.names[2] = normalized(&command.names[1], &command.names[2])?;
+        } else if command.id == MethodId::QUEUE_DECLARE
+            && let Some((exchange, key)) = argument(DEAD_LETTER_EXCHANGE).zip(argument(DEAD_LETTER_KEY))
+        {
+            let key = normalized(exchange, key)?;
+            command.set_argument(DEAD_LETTER_KEY, Value::string(&key));
+        }
+        Ok(())
+    }
+}
+
+fn is_binding(id: MethodId) -> bool {
+    matches!(
+        id,
+        MethodId::QUEUE_BIND | MethodId::QUEUE_UNBIND | MethodId::EXCHANGE_BIND | MethodId::EXCHANGE_UNBIND
+    )
+}
+
+/// RabbitMQ strips line breaks from names. It reads an empty queue name as the channel's last queue,
+/// and an empty binding key beside that as the same name.
+fn spell_out(command: &mut Command, last_queue: &[u8]) {
+    let names = if is_binding(command.id) { 2 } else { 1 };
+    command.names[..names].iter_mut().for_each(|name| name.retain(|byte| !b"\r\n".contains(byte)));
+    let [queue, _, key] = &mut command.names;
+    match command.id {
+        MethodId::QUEUE_BIND | MethodId::QUEUE_UNBIND if queue.is_empty() && key.is_empty() => {
+            (*queue, *key) = (last_queue.into(), last_queue.into());
+        }
+        MethodId::QUEUE_BIND
+        | MethodId::QUEUE_UNBIND
+        | MethodId::QUEUE_PURGE
+        | MethodId::QUEUE_DELETE
+        | MethodId::CONSUME
+        | MethodId::GET
+            if queue.is_empty() =>
+        {
+            *queue = last_queue.into()
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,94 @@
+//! What becomes of one publish.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Refusal, UpstreamId};
+use crate::key::KeyBuf;
+use crate::wire::method::Address;
+
+/// Filled by [`Snapshot::decide`](super::Snapshot::decide), which reuses its memory.
+#[derive(Debug, Default)]
+pub struct Decision {
+    pub refusal: Option<Box<Refusal>>,
+    /// With no refusal and no deliveries, the publish is unroutable.
+    pub deliveries: SmallVec<[Delivery; 1]>,
+    /// What else is worth counting or explaining. Most publishes have none.
+    pub notes: Vec<Note>,
+    /// The final key: the one that grants, contracts, bindings and metrics speak of.
+    pub key: KeyBuf,
+    pub prefix: Prefix,
+    /// Whether keyway may set `mandatory` to learn what the broker drops.
+    pub watch_returns: bool,
+    /// If not, it holds for every message to the same address that has no `CC` or `BCC`.
+    pub depends_on_headers: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Note {
+    /// By the rule with this `from`.
+    Renamed(Arc<str>),
+    /// A rule in report mode would have refused it.
+    Reported(Refusal),
+    /// An exchange on its way matched no binding, and used its alternate.
+    Alternate,
+}
+
+/// Whether the exchange's rules know the final key's first word.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Prefix {
+    Known,
+    Unknown,
+    /// The rules name no first words, so only the traffic can tell.
+    #[default]
+    Unjudged,
+}
+
+/// One copy of the message, for one broker.
+#[derive(Debug)]
+pub struct Delivery {
+    pub upstream: UpstreamId,
+    pub exchange: KeyBuf,
+    pub key: KeyBuf,
+    /// Whether the rules name a queue. Its name is then the key, on the default exchange.
+    pub is_to_queue: bool,
+    pub is_optional: bool,
+    /// Whether consumers will see another key than the one published.
+    pub changes_key: bool,
+    /// What replaces the message's `CC` and `BCC`, if anything does.
+    pub copies: Option<Box<Copies>>,
+}
+
+/// The extra routing keys of a message.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Copies {
+    pub cc: Vec<KeyBuf>,
+    pub bcc: Vec<KeyBuf>,
+}
+
+impl Decision {
+    /// Whether the publisher's answer waits for `delivery`. An optional copy holds it up only when the
+    /// publisher asks if the message was routed, and nothing else can say.
+    pub fn awaits(&self, delivery: &Delivery, is_asked: bool) -> bool {
+        !delivery.is_optional || (is_asked && self.deliveries.iter().all(|delivery| delivery.is_optional))
+    }
+}
+
+impl Delivery {
+    #[inline]
+    pub fn address(&self) -> Address<'_> {
+        Address { exchange: &self.exchange, key: &self.key }
+    }
+}
+
+impl Copies {
+    pub(super) fn map(&self, mut change: impl FnMut(&[u8]) -> KeyBuf) -> Self {
+        let mut each = |keys: &[KeyBuf]| keys.iter().map(|key| change(key)).collect();
+        Self { cc: each(&self.cc), bcc: each(&self.bcc) }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        self.cc.iter().chain(&self.bcc).map(|key| &key[..])
+    }
+}

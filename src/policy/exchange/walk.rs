@@ -1,0 +1,155 @@
+//! Following bindings and alternates from exchange to exchange, as RabbitMQ does.
+
+use super::{Binding, Exchange, Exchanges, Index, NameId, RouteId, Router, Target};
+use crate::matcher;
+use crate::policy::{Caller, UpstreamId};
+use crate::wire::content::BCC;
+use crate::wire::table::Table;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reached {
+    pub upstream: UpstreamId,
+    pub route: RouteId,
+    /// Whether every way to it has an optional binding.
+    pub is_optional: bool,
+}
+
+/// The result of one walk, and the working memory for the next.
+#[derive(Debug, Default)]
+pub struct Walk {
+    /// Each distinct destination once.
+    pub reached: Vec<Reached>,
+    pub used_alternate: bool,
+    pub read_headers: bool,
+    visited: foldhash::HashSet<NameId>,
+    /// The exchanges to visit: first all that required bindings lead to, then the optional ones.
+    pending: [Vec<NameId>; 2],
+}
+
+impl Walk {
+    /// All keys are tried at every exchange, and each exchange is visited once.
+    pub fn run<'k>(
+        &mut self,
+        exchanges: &Exchanges,
+        caller: &Caller,
+        start: &Exchange,
+        keys: impl Iterator<Item = &'k [u8]> + Clone,
+        headers: Table<'_>,
+        scratch: &mut matcher::Scratch,
+    ) {
+        self.begin();
+        let mut next = Some((start, false));
+        while let Some((exchange, is_optional)) = next {
+            match &exchange.router {
+                Some(router) => self.visit(router, is_optional, caller, keys.clone(), headers, scratch),
+                None => self.reached.push(Reached {
+                    upstream: caller.home,
+                    route: exchange.namesake,
+                    is_optional,
+                }),
+            }
+            next = self.next_exchange(exchanges, caller, start);
+        }
+        self.drop_repeats();
+    }
+
+    /// Every destination that some message could reach from `start`.
+    pub fn run_all(&mut self, exchanges: &Exchanges, caller: &Caller, start: &Exchange) {
+        self.begin();
+        let mut next = Some(start);
+        while let Some(exchange) = next {
+            if let Some(router) = &exchange.router {
+                router.bindings.iter().for_each(|&binding| self.follow(binding, false, caller));
+                self.pending[0].extend(router.alternate);
+            }
+            next = self.next_exchange(exchanges, caller, start).map(|(exchange, _)| exchange);
+        }
+    }
+
+    fn begin(&mut self) {
+        self.reached.clear();
+        self.visited.clear();
+        (self.used_alternate, self.read_headers) = (false, false);
+    }
+
+    fn next_exchange<'a>(
+        &mut self,
+        exchanges: &'a Exchanges,
+        caller: &'a Caller,
+        start: &Exchange,
+    ) -> Option<(&'a Exchange, bool)> {
+        loop {
+            let is_optional = self.pending[0].is_empty();
+            let name = self.pending[usize::from(is_optional)].pop()?;
+            if name != start.name
+                && self.visited.insert(name)
+                && let Some(exchange) = exchanges.by_id(caller, name)
+            {
+                return Some((exchange, is_optional));
+            }
+        }
+    }
+
+    fn visit<'k>(
+        &mut self,
+        router: &Router,
+        is_optional: bool,
+        caller: &Caller,
+        keys: impl Iterator<Item = &'k [u8]>,
+        headers: Table<'_>,
+        scratch: &mut matcher::Scratch,
+    ) {
+        self.read_headers |= matches!(router.index, Index::Headers(_));
+        let mut has_matched = false;
+        let mut follow = |number: u32| {
+            has_matched = true;
+            self.follow(router.bindings[number as usize], is_optional, caller);
+        };
+        match &router.index {
+            Index::Fanout => (0..router.bindings.len() as u32).for_each(follow),
+            Index::Direct(by_key) => {
+                keys.filter_map(|key| by_key.get(key)).flatten().copied().for_each(follow)
+            }
+            Index::Topic(trie) => keys.for_each(|key| trie.matches(key, scratch).for_each(&mut follow)),
+            Index::Headers(index) => {
+                index.matches(headers.entries().filter(|entry| entry.0 != BCC), scratch).for_each(follow)
+            }
+        }
+        // A match counts even if it leads nowhere.
+        if !has_matched && let Some(alternate) = router.alternate {
+            self.used_alternate = true;
+            self.pending[usize::from(is_optional)].push(alternate);
+        }
+    }
+
+    #[inline]
+    fn follow(&mut self, binding: Binding, came_optionally: bool, caller: &Caller) {
+        let is_optional = came_optionally || binding.is_optional;
+        match binding.to {
+            Target::Local(name) if self.visited.contains(&name) => {}
+            Target::Local(name) => self.pending[usize::from(is_optional)].push(name),
+            Target::Broker(upstream, route) => {
+                self.reached.push(Reached { upstream: upstream.unwrap_or(caller.home), route, is_optional });
+            }
+        }
+    }
+
+    /// Of a required and an optional way to one destination, the required one stays.
+    fn drop_repeats(&mut self) {
+        self.reached.sort_unstable();
+        self.reached.dedup_by_key(|reached| (reached.upstream, reached.route));
+    }
+}
+
+impl Exchanges {
+    /// Whether messages to this exchange can reach the exchange of the same name on the tenant's home.
+    pub fn has_namesake_at_home(&self, caller: &Caller, exchange: &Exchange) -> bool {
+        let name = self.route(exchange.namesake).exchange();
+        let mut walk = Walk::default();
+        walk.run_all(self, caller, exchange);
+        let is_namesake = |reached: &Reached| {
+            reached.upstream == caller.home && self.route(reached.route).exchange() == name
+        };
+        !exchange.is_local() || walk.reached.iter().any(is_namesake)
+    }
+}

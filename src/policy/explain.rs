@@ -1,0 +1,99 @@
+//! A decision in words, for a message that is described in JSON.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{Decision, Delivery, Note, Scratch, Snapshot};
+use crate::key::text;
+use crate::wire::content::{ContentHeader, Properties, Property};
+use crate::wire::json;
+use crate::wire::method::Address;
+
+#[derive(Debug, Deserialize)]
+pub struct Question {
+    pub tenant: Option<String>,
+    pub exchange: String,
+    pub routing_key: String,
+    pub headers: Option<Map<String, Value>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Explanation {
+    pub outcome: Outcome,
+    pub routing_key: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    pub deliveries: Vec<Explained>,
+    /// What rules in report mode would refuse it for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reported: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Routed,
+    Unroutable,
+    Refused,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Explained {
+    pub upstream: String,
+    #[serde(flatten)]
+    pub target: Target,
+    pub routing_key: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Target {
+    Exchange(String),
+    Queue(String),
+}
+
+impl Snapshot {
+    /// The error says what is wrong with the question.
+    pub fn explain(&self, question: &Question, scratch: &mut Scratch) -> Result<Explanation, String> {
+        let caller = self.caller_or_only(question.tenant.as_deref())?;
+        let (mut table, mut payload, mut properties) = (Vec::new(), Vec::new(), Properties::default());
+        question
+            .headers
+            .iter()
+            .try_for_each(|headers| json::put_entries(&mut table, headers))
+            .map_err(|error| error.to_string())?;
+        properties.set(Property::Headers, &table);
+        properties.put(&mut payload, 0);
+        let header = ContentHeader::parse(&payload).map_err(|error| error.to_string())?;
+        let address =
+            Address { exchange: question.exchange.as_bytes(), key: question.routing_key.as_bytes() };
+        let mut decision = Decision::default();
+        self.decide(&caller, address, &header, scratch, &mut decision);
+
+        let explained = |delivery: &Delivery| Explained {
+            upstream: self.upstream(delivery.upstream).name.clone(),
+            target: if delivery.is_to_queue {
+                Target::Queue(text(&delivery.key))
+            } else {
+                Target::Exchange(text(&delivery.exchange))
+            },
+            routing_key: text(&delivery.key),
+            optional: delivery.is_optional,
+        };
+        let reported =
+            |note: &Note| if let Note::Reported(refusal) = note { Some(refusal.to_string()) } else { None };
+        Ok(Explanation {
+            outcome: match (&decision.refusal, &decision.deliveries[..]) {
+                (Some(_), _) => Outcome::Refused,
+                (None, []) => Outcome::Unroutable,
+                (None, _) => Outcome::Routed,
+            },
+            routing_key: text(&decision.key),
+            reason: decision.refusal.as_ref().map(ToString::to_string),
+            deliveries: decision.deliveries.iter().map(explained).collect(),
+            reported: decision.notes.iter().filter_map(reported).collect(),
+        })
+    }
+}

@@ -1,0 +1,186 @@
+//! Creating an upstream's `declare` section on its broker, with lapin.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use amq_protocol::types::parsing::parse_field_table;
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::types::{FieldTable, ShortString};
+use lapin::uri::{AMQPAuthority, AMQPUri, AMQPUserInfo};
+use lapin::{Channel, Connection, ConnectionProperties, ExchangeKind};
+use tokio::time::timeout;
+
+use crate::config::topology::{Arguments, Binding, DestinationType, Exchange, Queue, Topology};
+use crate::config::{Endpoint, Upstream};
+use crate::insight::Insight;
+use crate::policy::Snapshot;
+
+/// For connecting, and for each item.
+const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The upstreams that have something to declare, by name.
+pub struct Topologies {
+    insight: Arc<Insight>,
+    by_upstream: Mutex<HashMap<String, Arc<Declarer>>>,
+}
+
+struct Declarer {
+    upstream: Arc<Upstream>,
+    topology: Arc<Topology>,
+    is_done: AtomicBool,
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Topologies {
+    pub fn new(insight: Arc<Insight>) -> Arc<Self> {
+        Arc::new(Self { insight, by_upstream: Mutex::default() })
+    }
+
+    /// Everything is due again.
+    pub fn replace(&self, snapshot: &Snapshot) {
+        let declarers = snapshot.topologies().map(|(upstream, topology)| {
+            let (is_done, turn) = Default::default();
+            let declarer = Declarer { upstream: upstream.clone(), topology: topology.clone(), is_done, turn };
+            (upstream.name.clone(), Arc::new(declarer))
+        });
+        *self.by_upstream.lock().unwrap_or_else(PoisonError::into_inner) = declarers.collect();
+    }
+
+    fn get(&self, upstream: &str) -> Option<Arc<Declarer>> {
+        self.by_upstream.lock().unwrap_or_else(PoisonError::into_inner).get(upstream).cloned()
+    }
+
+    /// A connection was lost, so the broker may have restarted and forgotten what was not durable.
+    pub fn doubt(&self, upstream: &str) {
+        self.get(upstream).inspect(|declarer| declarer.is_done.store(false, SeqCst));
+    }
+
+    /// Declares whatever is due. Call it with a broker that has just answered, before publishing to it.
+    pub async fn ensure(&self, upstream: &str) {
+        let Some(declarer) = self.get(upstream) else { return };
+        let _turn = declarer.turn.lock().await;
+        if declarer.is_done.load(SeqCst) {
+            return;
+        }
+        let report = |item: &str, cause: &str| {
+            self.insight.health.declare_errors(upstream).inc();
+            tracing::error!(upstream, item, cause, "cannot declare");
+        };
+        match Box::pin(declarer.declare(report)).await {
+            Ok(()) => declarer.is_done.store(true, SeqCst),
+            Err(cause) => report("anything", &cause),
+        }
+    }
+}
+
+enum Item<'a> {
+    Exchange(&'a Exchange),
+    Queue(&'a Queue),
+    Binding(&'a Binding),
+}
+
+impl Declarer {
+    /// An item that the broker refuses is reported, and the others are still made.
+    async fn declare(&self, report: impl Fn(&str, &str)) -> Result<(), String> {
+        let Some(connection) = connect(&self.upstream).await? else { return Ok(()) };
+        let Topology { exchanges, queues, bindings } = &*self.topology;
+        let mut items: Vec<_> = exchanges.iter().map(Item::Exchange).collect();
+        items.extend(queues.iter().map(Item::Queue));
+        items.extend(bindings.iter().map(Item::Binding));
+        let mut channel = in_time(connection.create_channel()).await?;
+        for item in items {
+            if let Err(cause) = in_time(item.declare(&channel)).await {
+                report(&item.describe(), &cause);
+                channel = in_time(connection.create_channel()).await?;
+            }
+        }
+        in_time(connection.close(200, "declared".into())).await
+    }
+}
+
+async fn in_time<T>(step: impl Future<Output = lapin::Result<T>>) -> Result<T, String> {
+    timeout(STEP_TIMEOUT, step).await.map_err(|_| "no answer in time")?.map_err(|error| error.to_string())
+}
+
+/// `None` for the dry run, where everything exists.
+async fn connect(upstream: &Upstream) -> Result<Option<Connection>, String> {
+    let mut result = Ok(None);
+    for endpoint in &upstream.endpoints {
+        let (Endpoint::Tcp { host, port, .. }, Some(login)) = (endpoint, &upstream.login) else {
+            return Ok(None);
+        };
+        let userinfo =
+            AMQPUserInfo { username: login.user.clone(), password: crate::key::text(&login.password) };
+        let authority = AMQPAuthority { userinfo, host: host.clone(), port: *port };
+        let uri = AMQPUri { authority, vhost: upstream.vhost.clone(), ..AMQPUri::default() };
+        let properties = ConnectionProperties::default().with_connection_name("keyway declare".into());
+        result = in_time(Connection::connect_uri(uri, properties)).await.map(Some);
+        if result.is_ok() {
+            break;
+        }
+    }
+    result
+}
+
+impl Item<'_> {
+    fn describe(&self) -> String {
+        match self {
+            Self::Exchange(exchange) => format!("exchange {}", exchange.name.0),
+            Self::Queue(queue) => format!("queue {}", queue.name.0),
+            Self::Binding(binding) => {
+                format!("binding from {} to {}", binding.source.0, binding.destination.0)
+            }
+        }
+    }
+
+    async fn declare(&self, channel: &Channel) -> lapin::Result<()> {
+        let name = |text: &str| ShortString::try_new(text).map_err(std::io::Error::other);
+        match *self {
+            Self::Exchange(Exchange { name: exchange, kind, durable, auto_delete, internal, arguments }) => {
+                let (durable, auto_delete, internal) = (durable.unwrap_or(true), *auto_delete, *internal);
+                let options = ExchangeDeclareOptions { durable, auto_delete, internal, ..Default::default() };
+                channel
+                    .exchange_declare(
+                        name(&exchange.0)?,
+                        ExchangeKind::Custom(kind.0.clone()),
+                        options,
+                        table(arguments)?,
+                    )
+                    .await
+            }
+            Self::Queue(Queue { name: queue, durable, auto_delete, arguments }) => {
+                let options = QueueDeclareOptions {
+                    durable: durable.unwrap_or(true),
+                    auto_delete: *auto_delete,
+                    ..Default::default()
+                };
+                channel.queue_declare(name(&queue.0)?, options, table(arguments)?).await.map(drop)
+            }
+            Self::Binding(Binding { source, destination, destination_type, routing_key, arguments }) => {
+                let (to, from, key) = (
+                    name(&destination.0)?,
+                    name(&source.0)?,
+                    name(routing_key.as_deref().unwrap_or_default())?,
+                );
+                match destination_type {
+                    DestinationType::Queue => {
+                        channel.queue_bind(to, from, key, Default::default(), table(arguments)?).await
+                    }
+                    DestinationType::Exchange => {
+                        channel.exchange_bind(to, from, key, Default::default(), table(arguments)?).await
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn table(arguments: &Arguments) -> std::io::Result<FieldTable> {
+    let entries = arguments.table().0;
+    let sized = [&(entries.len() as u32).to_be_bytes(), entries].concat();
+    parse_field_table(&sized[..])
+        .map(|parsed| parsed.1)
+        .map_err(|_| std::io::Error::other("the arguments cannot be encoded"))
+}
