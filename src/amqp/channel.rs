@@ -21,6 +21,9 @@ use requests::Consumer;
 /// Without confirms, deliveries are settled by a fence after so many of them.
 const FENCE_EVERY: usize = 256;
 
+/// Answers that wait behind half a delivery count as backlog at this rate, which bounds them to 2 MiB.
+const UNWRITTEN_BYTES_PER_PUBLISH: usize = 32;
+
 pub struct Channel {
     number: u16,
     pub incarnation: u32,
@@ -166,10 +169,8 @@ impl Channel {
 
     /// Sends what keyway itself has to say, on each side where no message is half sent.
     pub fn flush(&mut self, context: &Context, wires: &mut Wires<'_>) {
-        let is_due = self.wants_fence || self.home.len() >= FENCE_EVERY;
-        if self.mode == Mode::Plain && is_due && self.home.open_fences() == 0 && self.can_reach_broker() {
-            self.home.fence(Fence::Ours, wires.broker, self.number);
-            self.wants_fence = false;
+        if self.wants_fence && self.home.open_fences() == 0 {
+            self.fence_unconfirmed(wires);
         }
         let can_reach_client = self.write_answers(context, wires);
         let (is_streaming, awaits_confirms) = (self.is_streaming(), self.awaits_confirms());
@@ -194,8 +195,14 @@ impl Channel {
         can_write
     }
 
-    fn can_reach_broker(&self) -> bool {
-        !self.is_streaming() && self.closing.as_ref().is_none_or(Closing::is_broker_open)
+    fn fence_unconfirmed(&mut self, wires: &mut Wires<'_>) {
+        if self.mode == Mode::Plain
+            && !self.is_streaming()
+            && self.closing.as_ref().is_none_or(Closing::is_broker_open)
+        {
+            self.home.fence(Fence::Ours, wires.broker, self.number);
+            self.wants_fence = false;
+        }
     }
 
     /// A message that is only half there will never be confirmed.
@@ -213,7 +220,8 @@ impl Channel {
 
     /// How many unsettled publishes count against the connection's limit: those that settle without more input.
     pub fn backlog(&self) -> usize {
-        if self.mode == Mode::Transaction { 0 } else { self.ledger.unsettled().saturating_sub(FENCE_EVERY) }
+        let unsettled = if self.mode == Mode::Transaction { 0 } else { self.ledger.unsettled() };
+        unsettled.saturating_sub(FENCE_EVERY) + self.ledger.unwritten_bytes() / UNWRITTEN_BYTES_PER_PUBLISH
     }
 
     pub fn closing(&self) -> Option<&Closing> {

@@ -28,6 +28,8 @@ pub struct Context {
     pub answers: mpsc::UnboundedSender<(Ticket, Answer)>,
     /// Whether a channel holds budget that only reading on can free.
     pub must_read_on: bool,
+    /// Whether the broker goes unread because the client takes no deliveries.
+    pub is_client_behind: bool,
 }
 
 /// Whether a frame was taken.

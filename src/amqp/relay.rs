@@ -79,7 +79,7 @@ impl Relay {
             let could_read = (self.can_read_client(), self.can_read_broker());
             let progressed = self.poll_answers(cx) | self.poll_broker(cx) | self.poll_client(cx);
             self.write(cx);
-            if self.session.is_over() {
+            if self.session.is_over() && self.client.backlog() == 0 {
                 return Poll::Ready(());
             }
             if !progressed && could_read == (self.can_read_client(), self.can_read_broker()) {
@@ -119,6 +119,7 @@ impl Relay {
 
     fn handle_client_input(&mut self) {
         self.session.renew(&self.hub.rules());
+        self.session.set_client_behind(self.client.is_congested());
         let mut wires = Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
         let input = self.client.input.pending();
         let (used, intake) =

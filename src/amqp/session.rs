@@ -104,6 +104,7 @@ impl Session {
             parcels: Vec::new(),
             answers: sender,
             must_read_on: false,
+            is_client_behind: false,
         };
         let (channels, channel_max) = (Channels::default(), tune.channel_max);
         Self { context, endpoint, channels, channel_max, closing: None, failing_since: None, answers }
@@ -372,6 +373,10 @@ impl Session {
 
     pub fn take_parcels(&mut self) -> impl Iterator<Item = (Arc<Identity>, UpstreamId, Parcel)> {
         self.context.parcels.drain(..)
+    }
+
+    pub fn set_client_behind(&mut self, is_behind: bool) {
+        self.context.is_client_behind = is_behind;
     }
 
     pub fn has_broker(&self) -> bool {

@@ -111,8 +111,7 @@ fn send(
         vetted.map_err(|refusal| verdict.refuse(identity, insight, refusal))?;
 
         // A delayed message is returned although it is kept, so by default it is not asked about.
-        let is_asked = mandatory.unwrap_or(!header.is_delayed);
-        let mandatory = is_asked || (decision.watch_returns && !header.is_delayed);
+        let mandatory = mandatory == Some(true) || !header.is_delayed;
         body.charge.grow(decision.deliveries.len() * header.payload.len());
         let (charge, mut remembered) = (Arc::new(body.charge), connection.remembered());
         let answers = decision.deliveries.iter().filter_map(|delivery| {

@@ -30,7 +30,11 @@ bindings = [
 "##;
 
 fn decide(login: &str, exchange: &str, key: &str, headers: serde_json::Value) -> Decision {
-    let snapshot = compile(RULES).unwrap();
+    decide_by(RULES, login, exchange, key, headers)
+}
+
+fn decide_by(rules: &str, login: &str, exchange: &str, key: &str, headers: serde_json::Value) -> Decision {
+    let snapshot = compile(rules).unwrap();
     let (caller, header) = (snapshot.caller(login).unwrap().unwrap(), header_with(&headers));
     let address = Address { exchange: exchange.as_bytes(), key: key.as_bytes() };
     let mut decision = Decision::default();
@@ -147,5 +151,86 @@ fn mistakes_name_their_line_and_column_and_never_a_secret() {
     ] {
         let error = compile(&RULES.replacen(old, new, 1)).unwrap_err().to_string();
         assert!(error.starts_with(expected) && !error.contains("hunter2"), "{new}: {error}");
+    }
+}
+
+/// The decision for `key` under these fields of a relayed exchange.
+fn under(fields: &str, key: &str, headers: serde_json::Value) -> Decision {
+    let rules =
+        format!("upstreams.a.urls = ['stdout:']\ntenants.t.unrestricted = true\n[exchanges.e]\n{fields}");
+    decide_by(&rules, "t", "e", key, headers)
+}
+
+#[test]
+fn a_broken_contract_names_the_rule_and_the_word() {
+    let contract = r#"contract.keys = ["orders.*.paid", "free.#"]
+        contract.max_words = 5
+        contract.forbid = ["uppercase", "empty-word", "non-ascii", "uuid", "timestamp", "number", "email"]"#;
+    for (key, expected) in [
+        ("orders.eu-west-1.paid", None),
+        ("ordres.eu.paid", Some("'keys' is broken (word 'ordres')")),
+        ("orders.eu.lost", Some("'keys' is broken (word 'lost')")),
+        ("orders.eu", Some("'keys' is broken (it ends too early)")),
+        ("free.b.c.d.e.f", Some("'max_words 5' is broken (word 'f')")),
+        ("free.caféÉ", Some("'forbid uppercase' is broken (word 'caféÉ')")),
+        ("free..x", Some("'forbid empty-word' is broken (word '')")),
+        ("free.café", Some("'forbid non-ascii' is broken (word 'café')")),
+        ("free.id-ffffffff-ffff-ffff-ffff-ffffffffffff", Some("'forbid uuid' is broken (word 'ffffffff-")),
+        ("free.2027-01-02", Some("'forbid timestamp' is broken (word '2027-01-02')")),
+        ("free.7", Some("'forbid number' is broken (word '7')")),
+        ("free.zoe@example.test", Some("'forbid email' is broken (word 'zoe@example.test')")),
+    ] {
+        let refusal = under(contract, key, serde_json::json!({})).refusal.map(|refusal| refusal.to_string());
+        assert_eq!(refusal.is_some(), expected.is_some(), "{key}");
+        assert!(refusal.as_deref().unwrap_or_default().contains(expected.unwrap_or_default()), "{refusal:?}");
+    }
+}
+
+#[test]
+fn a_contract_in_report_mode_refuses_nothing() {
+    let decision =
+        under("contract = { keys = ['a'], mode = 'report' }", "a", serde_json::json!({"CC": ["b"]}));
+    assert!(decision.refusal.is_none() && decision.deliveries.len() == 1);
+    assert!(matches!(&decision.notes[..], [Note::Reported(refusal)] if refusal.reason() == Reason::Contract));
+}
+
+#[test]
+fn renaming_fills_in_wildcards_and_keeps_old_keys_out_of_the_contract() {
+    let fields = r##"contract.keys = ["new.#"]
+        rename = [{ from = "old.*.#.end", to = "new.{2}.x-{1}", keep_old = true }, { from = "old.#", to = "new" }]"##;
+    let renamed = |key| text(&under(fields, key, serde_json::json!({})).key);
+    assert_eq!(["old.a.b.c.end", "old.a.end", "old.a"].map(renamed), ["new.b.c.x-a", "new.x-a", "new"]);
+
+    let decision = under(fields, "old.a.end", serde_json::json!({"CC": ["old.b.end"]}));
+    let keys = |keys: &[&str]| keys.iter().map(|key| key.as_bytes().into()).collect();
+    let expected = Copies { cc: keys(&["new.x-b"]), bcc: keys(&["old.a.end", "old.b.end"]) };
+    assert_eq!(decision.deliveries[0].copies.as_deref(), Some(&expected));
+    assert_eq!((decision.notes, decision.prefix), (vec![Note::Renamed("old.*.#.end".into())], Prefix::Known));
+}
+
+#[test]
+fn mistakes_in_an_exchange_are_explained() {
+    for (fields, expected) in [
+        ("type = 'fanout'\nbindings = [{ to = { queue = 'q', exchange = 'x' } }]", "exactly one of"),
+        ("type = 'fanout'\nbindings = [{ to = { local = 'absent' } }]", "no exchange `absent` with a `type`"),
+        (
+            "type = 'fanout'\nbindings = [{ to = { exchange = 'x', key = '{1}' } }]",
+            "unknown placeholder `{1}`",
+        ),
+        ("type = 'fanout'\nalternate = 'absent'", "no exchange `absent`"),
+        ("type = 'direct'\nbindings = [{ to = { queue = 'q' } }]", "needs a `key`"),
+        (
+            "type = 'headers'\nbindings = [{ headers = { x-match = 'ALL' }, to = { queue = 'q' } }]",
+            "`x-match` is `all`",
+        ),
+        (
+            "type = 'headers'\nbindings = [{ headers = { at = 2027-01-02 }, to = { queue = 'q' } }]",
+            "cannot be a date",
+        ),
+        ("rename = [{ from = 'a.*', to = 'b.{2}' }]", "here you can use `{1}`"),
+        ("rename = [{ from = 'a.*', to = 'b.*' }]", "a key, not a pattern"),
+    ] {
+        let error = compile(&format!("{RULES}[exchanges.e]\n{fields}")).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
     }
 }

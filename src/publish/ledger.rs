@@ -8,6 +8,8 @@ use crate::upstream::{Answer, Charge, Failure, Window};
 use crate::wire::message::{Head, Message};
 use crate::wire::method::Confirm;
 
+const CONFIRM_BYTES: usize = 21;
+
 /// What the client gets if its publish reaches no queue.
 #[derive(Debug)]
 pub enum OnReturn {
@@ -35,6 +37,7 @@ pub struct Ledger {
     /// The first publish that will get no answer, because its channel closes over it.
     abandoned: Option<u64>,
     returns: Vec<Message>,
+    return_bytes: usize,
     acks: Vec<u64>,
     nacks: Vec<u64>,
 }
@@ -63,7 +66,13 @@ impl Ledger {
         publish
     }
 
+    /// Roughly how many bytes wait for [`Ledger::write`].
+    pub fn unwritten_bytes(&self) -> usize {
+        self.return_bytes + CONFIRM_BYTES * (self.returns.len() + self.acks.len() + self.nacks.len())
+    }
+
     pub fn queue_return(&mut self, message: Message) {
+        self.return_bytes += message.size();
         self.returns.push(message);
     }
 
@@ -82,7 +91,7 @@ impl Ledger {
                 OnReturn::AsIs => {}
                 OnReturn::Restore(kept) => message.head = kept.0,
             }
-            self.returns.push(message);
+            self.queue_return(message);
         }
     }
 
@@ -105,13 +114,19 @@ impl Ledger {
             (Outcome::Failed(failure), Some(_))
                 if matches!(*failure, Failure::Refused(_) | Failure::Login(_)) =>
             {
-                self.abandoned = Some(self.abandoned.map_or(publish, |first| first.min(publish)));
+                self.abandon(publish);
                 return Err(failure);
             }
             (Outcome::Failed(_) | Outcome::Partial(_), Some(tag)) => self.nacks.push(tag),
             (Outcome::Failed(failure) | Outcome::Partial(failure), None) => return Err(failure),
         }
         Ok(())
+    }
+
+    /// The publish will get no answer, and holds nothing from now on.
+    pub fn abandon(&mut self, publish: u64) {
+        self.open.take(publish);
+        self.abandoned = Some(self.abandoned.map_or(publish, |first| first.min(publish)));
     }
 
     /// [`Ledger::settle`], for a delivery that went over a link.
@@ -144,6 +159,7 @@ impl Ledger {
             return;
         }
         self.returns.drain(..).for_each(|message| message.put_return(out, channel, frame_max));
+        self.return_bytes = 0;
         self.nacks
             .drain(..)
             .for_each(|tag| Confirm { tag, multiple: false, positive: false }.put(out, channel));

@@ -113,6 +113,15 @@ pub fn vet_for_link(
             "direct reply-to works only over AMQP, and only on the home broker",
         ));
     }
+    // On its way into a stream the broker converts a message, and drops the connection if these do not convert.
+    let is_unconvertible = |(name, value): (&[u8], Value<'_>)| {
+        name.starts_with(b"x-amqp-1.0-") || (name == b"x-stream-filter-value" && value.as_string().is_none())
+    };
+    if properties.get(Property::Type) == Some(b"amqp-1.0") || header.headers.entries().any(is_unconvertible) {
+        return Err(Refusal::Unsupported(
+            "a wrapped AMQP 1.0 message, or an x-stream-filter-value that is not text, can only go to the home broker over AMQP",
+        ));
+    }
     // The broker strips line breaks from a name that it is asked about, and drops the connection over bad UTF-8.
     let can_exist = |name: &str| name.len() <= MAX_SHORT_STRING && !name.contains(['\r', '\n']);
     if !str::from_utf8(&delivery.exchange).is_ok_and(can_exist) {

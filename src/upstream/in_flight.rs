@@ -10,6 +10,8 @@ use std::collections::VecDeque;
 use super::{Fingerprint, Window};
 use crate::wire::method::{self, Confirm, MethodId};
 
+const MOST_FORGOTTEN: usize = 1 << 16;
+
 /// How exactly a delivery's return must be recognized.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Attribution {
@@ -30,6 +32,9 @@ pub struct InFlight<T, F = ()> {
     /// The last tag before the newest answered fence.
     floor: u64,
     last_returned: u64,
+    last_fenced: u64,
+    /// Deliveries that were given up on but may still be returned, until a fence after them is answered.
+    forgotten: VecDeque<(u64, Fingerprint)>,
     /// Of the deliveries since the newest fence.
     attribution: Option<Attribution>,
 }
@@ -41,6 +46,8 @@ impl<T, F> Default for InFlight<T, F> {
             fences: VecDeque::new(),
             floor: 0,
             last_returned: 0,
+            last_fenced: 0,
+            forgotten: VecDeque::new(),
             attribution: None,
         }
     }
@@ -51,7 +58,8 @@ impl<T, F: Default> InFlight<T, F> {
     #[inline]
     pub fn separate(&mut self, next: Attribution, out: &mut Vec<u8>, channel: u16) {
         let differs = self.attribution.is_some_and(|last| last != next || next == Attribution::Alone);
-        if differs && !self.window.is_empty() {
+        let follows_forgotten = self.forgotten.back().is_some_and(|(tag, _)| *tag > self.last_fenced);
+        if (differs && !self.window.is_empty()) || follows_forgotten {
             self.fence(F::default(), out, channel);
         }
         self.attribution = Some(next);
@@ -64,7 +72,8 @@ impl<T, F: Default> InFlight<T, F> {
 
     /// For a method that someone else sent, and whose answer also follows every earlier return.
     pub fn note_fence(&mut self, purpose: F) {
-        self.fences.push_back((self.window.last_tag(), purpose));
+        self.last_fenced = self.window.last_tag();
+        self.fences.push_back((self.last_fenced, purpose));
         self.attribution = None;
     }
 
@@ -75,7 +84,16 @@ impl<T, F: Default> InFlight<T, F> {
 
     /// The oldest fence was answered. Gives the last tag before it, and its purpose.
     pub fn pass_fence(&mut self) -> Option<(u64, F)> {
-        self.fences.pop_front().inspect(|fence| self.floor = fence.0)
+        let fence = self.fences.pop_front()?;
+        self.floor = fence.0;
+        self.forgotten.retain(|(tag, _)| *tag > self.floor);
+        Some(fence)
+    }
+
+    /// How many deliveries were pushed since the newest fence.
+    #[inline]
+    pub fn unfenced(&self) -> u64 {
+        self.window.last_tag() - self.last_fenced
     }
 
     pub fn open_fences(&self) -> usize {
@@ -92,6 +110,12 @@ impl<T, F: Default> InFlight<T, F> {
     /// `queued` is shown the mandatory ones before it, which the broker has evidently routed.
     pub fn returned(&mut self, returned: Fingerprint, queued: impl FnMut(&T)) -> Option<(u64, &mut T)> {
         let ceiling = self.fences.front().map_or(u64::MAX, |fence| fence.0);
+        if let Some(index) =
+            self.forgotten.iter().position(|(tag, sent)| *tag <= ceiling && sent.fits(returned))
+        {
+            self.forgotten.drain(..=index);
+            return None;
+        }
         let find = |after: u64, test: fn(Fingerprint, Fingerprint) -> bool| {
             let mut candidates = self.window.after(after).take_while(|(tag, _)| *tag <= ceiling);
             candidates.find(|(_, entry)| entry.0.is_some_and(|sent| test(sent, returned))).map(|(tag, _)| tag)
@@ -121,6 +145,15 @@ impl<T, F: Default> InFlight<T, F> {
     #[inline]
     pub fn take_through(&mut self, tag: u64) -> Option<T> {
         self.window.take_through(tag).map(|entry| entry.1)
+    }
+
+    /// Takes the oldest delivery before its fate is known. A late return for it will not be taken for another's.
+    pub fn give_up_oldest(&mut self) -> Option<T> {
+        let (tag, _) = self.window.oldest()?;
+        let (fingerprint, value) = self.window.take(tag)?;
+        self.forgotten.extend(fingerprint.filter(|_| tag > self.floor).map(|fingerprint| (tag, fingerprint)));
+        self.forgotten.drain(..self.forgotten.len().saturating_sub(MOST_FORGOTTEN));
+        Some(value)
     }
 
     pub fn oldest(&self) -> Option<&T> {
@@ -176,6 +209,14 @@ mod tests {
     fn a_header_that_the_broker_added_does_not_hide_the_delivery() {
         let mut in_flight = sent(&["a", "b"].map(|key| (Attribution::Exact, print(key, json!({})))));
         assert_eq!(in_flight.returned(print("b", json!({"x-routed-by": "node"})), |()| {}).unwrap().0, 2);
+    }
+
+    #[test]
+    fn a_late_return_for_a_delivery_that_timed_out_is_not_taken_for_another() {
+        let prints = [print("a", json!({})), print("a", json!({"CC": ["routed"]}))];
+        let mut in_flight = sent(&prints.map(|print| (Attribution::Exact, print)));
+        in_flight.give_up_oldest();
+        assert!(in_flight.returned(prints[0], |()| {}).is_none());
     }
 
     #[test]

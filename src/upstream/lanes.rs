@@ -175,7 +175,7 @@ impl Lanes {
         for lane in self.lanes.iter_mut().flatten() {
             expire_line(&mut lane.waiting);
             while lane.sent.oldest().is_some_and(|pending| pending.deadline <= now)
-                && let Some(pending) = lane.sent.take_through(u64::MAX)
+                && let Some(pending) = lane.sent.give_up_oldest()
             {
                 self.outcomes
                     .fail(pending, Failure::Unknown("the broker did not confirm the message in time".into()));

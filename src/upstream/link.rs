@@ -62,8 +62,7 @@ impl Link {
                 self.dropped.inc();
                 return parcel.fail(Failure::Unavailable("the buffer for optional copies is full".into()));
             }
-            parcel.charge =
-                self.optional_budget.charge(parcel.message.head.size() + parcel.message.body.len()).into();
+            parcel.charge = self.optional_budget.charge(parcel.message.size()).into();
         }
         if let Err(mpsc::error::SendError(Request::Deliver(parcel))) =
             self.requests.send(Request::Deliver(parcel))

@@ -46,6 +46,10 @@ pub struct Message {
 }
 
 impl Message {
+    pub fn size(&self) -> usize {
+        self.head.size() + self.body.len()
+    }
+
     pub fn put_publish(&self, out: &mut Vec<u8>, channel: u16, mandatory: bool, frame_max: usize) {
         Publish::put(out, channel, self.head.address(), mandatory);
         frame::put_content(out, channel, self.head.header(), &self.body, frame_max);

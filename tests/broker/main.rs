@@ -1,12 +1,17 @@
 //! keyway between real clients and two real RabbitMQ nodes. Run these with `scripts/test`.
 
+mod back_pressure;
 mod closing;
+mod declare;
 mod end_to_end;
 mod http;
 mod links;
+mod migration;
+mod mirrors;
 mod relay;
 mod reload;
 mod returns;
+mod routing;
 #[path = "../support/mod.rs"]
 pub mod support;
 

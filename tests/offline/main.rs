@@ -1,6 +1,9 @@
 //! The binary against its `stdout:` upstream. These tests need no server.
 
 mod bad_input;
+mod conformance;
+mod examples;
+mod import;
 mod metrics;
 mod readme;
 mod reload;

@@ -43,6 +43,29 @@ pub fn command() -> Command {
     Command::new(env!("CARGO_BIN_EXE_keyway"))
 }
 
+/// Runs a command that ends by itself, with `file` standing for FILE. Gives its success, stdout and stderr.
+pub fn run(arguments: &str, file: &str, stdin: &str) -> (bool, String, String) {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("FILE"), file).unwrap();
+    fs::write(folder.path().join("stdin"), stdin).unwrap();
+    let stdin = File::open(folder.path().join("stdin")).unwrap();
+    let output = command().args(arguments.split(' ')).current_dir(&folder).stdin(stdin).output().unwrap();
+    (
+        output.status.success(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+/// The answers of `keyway explain --jsonl`.
+#[track_caller]
+pub fn explain(rules: &str, questions: &[Value]) -> Vec<Value> {
+    let lines: String = questions.iter().map(|question| format!("{question}\n")).collect();
+    let (success, stdout, stderr) = run("explain --config FILE --jsonl", rules, &lines);
+    assert!(success, "{stderr}\n{rules}");
+    json_lines(&stdout)
+}
+
 impl Keyway {
     pub fn start(rules: &str) -> Self {
         Self::start_with_files(&[("rules.toml", rules)])

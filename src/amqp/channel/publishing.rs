@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Channel, Mode, unexpected};
+use super::{Channel, FENCE_EVERY, Mode, unexpected};
 use crate::amqp::context::{Context, Intake, Wires, close_for_refusal};
 use crate::insight::{Protocol, Tally};
 use crate::key::REPLY_QUEUE;
@@ -75,6 +75,7 @@ impl Channel {
     /// Whether this channel holds budget that it gives back only after more of the client's frames.
     pub fn must_read_on(&self) -> bool {
         matches!(self.arriving, Arriving::Body { sink: Sink::Gathering(_), .. })
+            || (self.mode == Mode::Plain && self.wants_fence && self.is_streaming())
             || (self.mode == Mode::Transaction
                 && (self.ledger.unsettled() > 0 || !self.uncommitted_returns.is_empty()))
     }
@@ -129,7 +130,7 @@ impl Channel {
         }
 
         let sink = verdict.admit(identity, insight, header).and_then(|tally| {
-            let attribution = self.attribution(publish, header, decision);
+            let attribution = self.attribution(publish, header, decision, context);
             let admitted = Admitted { publish, header, decision, tally, attribution };
             let sink = match streamed {
                 _ if lacks_budget && !context.budget.has_overdraft() => Err(Refusal::Unsupported(
@@ -154,10 +155,14 @@ impl Channel {
         publish: Publish<'_>,
         header: &ContentHeader<'_>,
         decision: &Decision,
+        context: &Context,
     ) -> Option<Attribution> {
         if !publish.mandatory {
             let is_watched = decision.watch_returns && self.mode != Mode::Transaction && !header.is_delayed;
-            return is_watched.then_some(Attribution::Watched);
+            // Our fences' answers wait behind the deliveries that the client leaves unread. Watching must not stall it.
+            let would_stall =
+                context.is_client_behind && self.mode == Mode::Plain && self.home.len() > FENCE_EVERY;
+            return (is_watched && !would_stall).then_some(Attribution::Watched);
         }
         self.has_asked_for_returns = true;
         // A fence cannot separate returns that all wait for the commit.
@@ -307,6 +312,10 @@ impl Channel {
                 self.dispatch(*gathering, context, wires)
             }
             _ => {}
+        }
+        // Between two messages, so that no pause in reading can keep it from being sent.
+        if self.mode == Mode::Plain && self.home.unfenced() >= FENCE_EVERY as u64 {
+            self.fence_unconfirmed(wires);
         }
     }
 

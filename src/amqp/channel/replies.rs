@@ -112,6 +112,9 @@ impl Channel {
             }
             MethodId::CHANNEL_CLOSE => {
                 self.awaited_replies = 0;
+                while let Some(publish) = self.home.take_through(u64::MAX) {
+                    self.ledger.abandon(publish);
+                }
                 self.begin_closing().broker_sent_close(Close::parse(method.arguments)?);
                 return Ok(false);
             }

@@ -1,0 +1,71 @@
+use serde_json::{Value, json};
+
+use crate::support::process::{explain, run};
+
+const EXPORT: &str = include_str!("../data/definitions-export.json");
+
+#[test]
+fn several_vhosts_need_a_choice() {
+    let (success, stdout, stderr) = run("import FILE", EXPORT, "");
+    assert_eq!((success, &*stdout), (false, ""));
+    assert!(stderr.contains(r#"--vhost; there are "/", "shop", "tenants/eu""#), "{stderr}");
+    assert!(
+        run("import FILE --vhost tenants/eu", EXPORT, "").1.contains("amqp://localhost:5672/tenants%2Feu")
+    );
+}
+
+#[test]
+fn a_local_import_follows_policies_and_names_what_it_leaves() {
+    let (_, rules, stderr) = run("import FILE --vhost shop --local", EXPORT, "");
+    assert!(stderr.contains(r#""shards" has the plugin type "x-consistent-hash""#), "{stderr}");
+    for (exchange, key, expected) in [
+        ("events", "order.eu.created", json!(["orders.created"])),
+        ("events", "order.eu.paid", json!([])),
+        ("events", "other", json!(["unrouted.q"])),
+        ("events", "payment.cash.ok", json!(["payments.lost.q"])),
+        ("events", "click.1", json!(["shards"])),
+        ("events.legacy", "other", json!([])),
+    ] {
+        let answer = explain(&rules, &[json!({"exchange": exchange, "routing_key": key})]).remove(0);
+        let deliveries = answer["deliveries"].as_array().unwrap().iter();
+        assert_eq!(
+            deliveries.map(|to| to.get("queue").unwrap_or(&to["exchange"]).clone()).collect::<Value>(),
+            expected,
+            "{key}"
+        );
+    }
+}
+
+#[test]
+fn a_plain_import_relays_everything_and_reports_unbound_keys() {
+    let (_, rules, _) = run("import FILE --vhost shop --upstream amqp://rabbit/shop", EXPORT, "");
+    let answers = explain(
+        &rules,
+        &["order.x", "ordres.x"].map(|key| json!({"exchange": "events", "routing_key": key})),
+    );
+    assert!(answers.iter().all(|answer| answer["deliveries"][0]["exchange"] == "events"));
+    assert_eq!([0, 1].map(|index| answers[index].get("reported").is_some()), [false, true]);
+}
+
+#[test]
+fn names_stay_text_and_a_null_inside_a_table_is_named() {
+    let odd = "a\"b'\n${HOME} $${x} \u{7F}{key}]";
+    let binding = |arguments| json!({"source": odd, "destination": odd, "destination_type": "queue", "arguments": arguments});
+    let bindings = [binding(json!({ odd: odd })), binding(json!({"t": {"n": null}}))];
+    let export = json!({"exchanges": [{"name": odd, "type": "headers"}], "bindings": bindings});
+    let (_, rules, stderr) = run("import FILE --local", &format!("\u{FEFF}{export}"), "");
+    assert!(stderr.contains(r#"argument "t" holds a null"#), "{stderr}");
+    let answers = explain(&rules, &[json!({"exchange": odd, "routing_key": "", "headers": { odd: odd }})]);
+    assert_eq!(answers[0]["deliveries"][0]["queue"], odd);
+}
+
+#[test]
+fn a_bad_line_for_explain_spares_the_others() {
+    let good = r#"{"exchange": "events", "routing_key": "Orders/Acme"}"#;
+    let (success, stdout, stderr) =
+        run("explain --config FILE --jsonl", crate::DEMO, &format!("\u{FEFF}{good}\r\n\r\n{{}}\n{good}"));
+    let routed = r#"{"outcome":"routed","routing_key":"orders.acme","deliveries":[{"upstream":"main","exchange":"orders","routing_key":"orders.acme"}]}"#;
+    let lines: Vec<_> = stdout.lines().collect();
+    assert_eq!((success, lines.len(), lines[0], lines[2]), (false, 3, routed, routed));
+    assert!(stderr.contains("input line 3: missing field `exchange`"), "{stderr}");
+}
