@@ -1,15 +1,16 @@
 //! The admin listener: probes, metrics and reloads.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::header::{HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Method, Request, StatusCode};
-use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::http::Credentials;
 use crate::http::server::{self, Response, respond};
+use crate::net::tls::Stream;
 use crate::publish::Hub;
 
 /// Asks for a reload. The error says why the old rules still stand.
@@ -22,11 +23,11 @@ pub struct Admin {
 }
 
 impl Admin {
-    pub async fn serve(self: Arc<Self>, stream: TcpStream) {
-        server::serve(stream, |request| self.answer(request), std::future::pending()).await;
+    pub async fn serve(self: Arc<Self>, stream: Stream, peer: IpAddr) {
+        server::serve(stream, |request| self.answer(request, peer), std::future::pending()).await;
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> Response {
+    async fn answer(&self, request: Request<Incoming>, peer: IpAddr) -> Response {
         let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
         match request.uri().path() {
             "/healthz" if is_read => text(StatusCode::OK, "ok"),
@@ -42,7 +43,10 @@ impl Admin {
                 text(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST")
             }
             "/-/reload" => match self.denial(&request) {
-                Some(denial) => denial,
+                Some(denial) => {
+                    self.hub.throttle.after_failure(peer).await;
+                    denial
+                }
                 None => report(self.reload().await, "reloaded", StatusCode::UNPROCESSABLE_ENTITY),
             },
             _ => text(StatusCode::NOT_FOUND, "there are /metrics, /healthz, /readyz and /-/reload"),

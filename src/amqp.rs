@@ -10,19 +10,22 @@ mod session;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::net::TcpStream;
-
+use crate::net::tls::Stream;
 use crate::net::{HandshakeError, Socket};
 use crate::publish::Hub;
+use crate::wire::method::Code;
 
 /// Serves one client until its connection and the one to its broker are both closed.
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr) {
+pub async fn serve(hub: Arc<Hub>, stream: Stream, peer: SocketAddr) {
     let mut client = Socket::new(stream);
     // Boxed, so that an open connection does not carry the handshake's state around.
     match Box::pin(greeting::greet(&hub, &mut client, peer.ip())).await {
-        Ok((broker, session)) => relay::run(hub, client, broker, session).await,
+        Ok(greeted) => relay::run(hub, client, greeted).await,
         Err(HandshakeError::Refused(close)) => {
             tracing::warn!(%peer, cause = close.text, "client turned away");
+            if close.is(Code::ACCESS_REFUSED) {
+                hub.throttle.after_failure(peer.ip()).await;
+            }
             Box::pin(client.close(&close)).await;
         }
         Err(error) => {

@@ -83,7 +83,7 @@ async fn drain(hub: &Hub, clients: &TaskTracker) {
     clients.close();
     let settled = async {
         clients.wait().await;
-        hub.links.close().await;
+        tokio::join!(hub.links.close(), hub.pool.close());
     };
     if tokio::time::timeout(limits.drain_timeout, settled).await.is_err() {
         tracing::warn!("drain_timeout has passed; unconfirmed publishes get no answer");

@@ -6,6 +6,7 @@ mod expand;
 pub mod import;
 pub mod schema;
 mod sources;
+mod tls;
 pub mod topology;
 mod upstream;
 
@@ -16,12 +17,16 @@ use toml::de::{DeTable, Deserializer};
 
 pub use diagnostic::{ConfigError, Problems};
 pub use sources::Sources;
+pub use tls::{BrokerTls, ListenerTls};
 pub use upstream::{Endpoint, Upstream};
 
 /// A parsed rules file. It keeps its text, so that later checks can name a line too.
 #[derive(Debug)]
 pub struct Config {
     pub rules: schema::Rules,
+    pub listener_tls: Option<ListenerTls>,
+    /// In the order of `rules.upstreams`.
+    pub upstreams: Vec<Upstream>,
     name: String,
     text: String,
 }
@@ -47,7 +52,18 @@ impl Config {
             problems.is_empty().then(|| schema::Rules::deserialize(Deserializer::from(document))).transpose()
         });
         match rules {
-            Ok(Some(rules)) => return Ok(Self { rules, name, text }),
+            Ok(Some(rules)) => {
+                let mut loader = tls::Loader { folder, sources, problems: &mut problems };
+                let listener_tls = rules.listen.tls.as_ref().and_then(|section| loader.listener(section));
+                let upstreams = rules
+                    .upstreams
+                    .iter()
+                    .map(|(name, section)| Upstream::load(name, section, &mut loader))
+                    .collect();
+                if problems.is_empty() {
+                    return Ok(Self { rules, listener_tls, upstreams, name, text });
+                }
+            }
             Ok(None) => {}
             Err(error) => problems.add_toml(&error),
         }

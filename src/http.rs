@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex};
 
 use hyper::body::Incoming;
 use hyper::{Method, Request};
-use tokio::net::TcpStream;
 
+use crate::net::tls::Stream;
 use crate::publish::Hub;
 use credentials::Remembered;
 use problem::Problem;
@@ -27,7 +27,7 @@ struct Connection {
     remembered: Mutex<Remembered>,
 }
 
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr) {
+pub async fn serve(hub: Arc<Hub>, stream: Stream, peer: SocketAddr) {
     let connection = Connection { hub, peer: peer.ip(), remembered: Mutex::default() };
     let answer = |request| async { route(&connection, request).await.unwrap_or_else(Problem::into_response) };
     server::serve(stream, answer, connection.hub.closing()).await;

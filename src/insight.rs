@@ -49,7 +49,7 @@ const UNROUTABLE: Spec = Spec {
 };
 const REFUSED: Spec = Spec {
     name: "keyway_refused_total",
-    help: "Publishes refused.",
+    help: "Publishes, declares, binds and consumes that were refused, or would be in report mode.",
     labels: &["tenant", "exchange", "reason", "mode"],
     open_labels: 2,
     capacity: 200,
@@ -235,7 +235,13 @@ impl Insight {
         self.count(&self.refused, tally, &[reason.name().as_bytes(), b"enforce"]);
     }
 
-    pub fn count_report(&self, tally: Tally, reason: Reason) {
+    /// For a declare, bind or consume.
+    pub fn count_refused_command(&self, tenant: &str, exchange: &[u8], reason: Reason, is_enforced: bool) {
+        let mode: &[u8] = if is_enforced { b"enforce" } else { b"report" };
+        self.refused.count(&Labels::new(&[tenant.as_bytes(), exchange, reason.name().as_bytes(), mode]));
+    }
+
+    fn count_report(&self, tally: Tally, reason: Reason) {
         self.count(&self.refused, tally, &[reason.name().as_bytes(), b"report"]);
     }
 

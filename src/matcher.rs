@@ -1,9 +1,11 @@
 //! Compiled, immutable indexes that answer "which bindings match?".
 
 mod headers;
+mod inclusion;
 mod trie;
 
 pub use headers::{Condition, HeaderIndex};
+pub use inclusion::{TooComplex, find_key};
 pub use trie::Trie;
 
 /// Working memory for matching. One can serve any number of indexes in turn.

@@ -4,6 +4,7 @@ pub mod accept;
 mod buffer;
 mod pulse;
 mod socket;
+pub mod tls;
 
 pub use pulse::Beat;
 pub use socket::{HandshakeError, Socket};

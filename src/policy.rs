@@ -17,11 +17,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::config::schema::{Limits, Listen, Text};
 use crate::config::topology::Topology;
-use crate::config::{Config, ConfigError, Problems, Upstream};
+use crate::config::{Config, ConfigError, ListenerTls, Problems, Upstream};
 use exchange::{Compiler, Exchanges};
 use tenant::Tenants;
 
-pub use command::Ruling;
+pub use access::KnownQueues;
+pub use command::{Action, Ruling};
 pub use decide::Scratch;
 pub use decision::{Copies, Decision, Delivery, Note, Prefix};
 pub use refusal::{Reason, Refusal};
@@ -36,6 +37,7 @@ pub struct Snapshot {
     /// Higher for each later snapshot.
     pub generation: u64,
     pub listen: Listen,
+    pub tls: Option<ListenerTls>,
     pub limits: Limits,
     upstreams: Upstreams,
     /// In the order of `upstreams`.
@@ -54,9 +56,7 @@ impl Snapshot {
         if rules.tenants.is_empty() {
             problems.add_at_start("the rules let nobody in; add a `[tenants.NAME]` section");
         }
-        let upstreams =
-            rules.upstreams.iter().map(|(name, section)| Upstream::compile(name, section, &mut problems));
-        let upstreams = Upstreams(upstreams.map(Arc::new).collect());
+        let upstreams = Upstreams(config.upstreams.iter().cloned().map(Arc::new).collect());
         let mut compiler = Compiler::new(rules, &upstreams, &mut problems);
         let tenants = Tenants::compile(rules, &upstreams, &mut compiler, &mut problems);
         let exchanges = compiler.exchanges;
@@ -68,6 +68,7 @@ impl Snapshot {
         Ok(Self {
             generation,
             listen: rules.listen.clone(),
+            tls: config.listener_tls.clone(),
             limits: rules.limits,
             upstreams,
             topologies,
@@ -107,8 +108,7 @@ impl Upstreams {
 
     /// A tenant with a secret has no login of its own on any broker.
     fn require_login<T>(&self, id: UpstreamId, at: &toml::Spanned<T>, problems: &mut Problems) {
-        let Upstream { name, login: None, endpoints, .. } = &**self.get(id) else { return };
-        if !endpoints.is_empty() {
+        if let Upstream { name, login: None, .. } = &**self.get(id) {
             problems.add(
                 at,
                 format!("upstream `{name}` needs a `user` and `password` to serve tenants with a secret"),

@@ -6,7 +6,9 @@ mod judge;
 mod ledger;
 mod link_cache;
 mod merge;
+mod rate;
 mod rewrite;
+mod throttle;
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
@@ -17,6 +19,7 @@ pub use judge::Judge;
 pub use ledger::{Ledger, OnReturn};
 pub use link_cache::LinkCache;
 pub use merge::{Merge, Outcome};
+pub use rate::{Bucket, Rates};
 pub use rewrite::{Rewriter, changes_header, vet_for_link};
 
 use crate::insight::Insight;

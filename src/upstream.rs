@@ -7,6 +7,7 @@ mod fingerprint;
 mod in_flight;
 mod lanes;
 mod link;
+pub mod pool;
 mod probe;
 mod stdout;
 mod topology;
@@ -20,3 +21,6 @@ pub use link::{Link, LinkKey, Links};
 pub use probe::Probes;
 pub use topology::Topologies;
 pub use window::Window;
+
+/// How long keyway relies on a broker having accepted a login. A revoked password works no longer than this.
+const LOGIN_LIFETIME: std::time::Duration = std::time::Duration::from_secs(10);

@@ -4,6 +4,7 @@ mod publishing;
 mod replies;
 mod requests;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::closing::Closing;
@@ -48,7 +49,8 @@ pub struct Channel {
     consumers: Vec<Consumer>,
     /// What an empty queue name stands for. It is empty while a server-named queue's name is not known.
     last_queue: KeyBuf,
-    awaited_queues: usize,
+    /// For each unanswered `queue.declare`: whether the broker will name the queue.
+    awaited_queues: VecDeque<bool>,
     awaits_last_name: bool,
     closing: Option<Closing>,
     /// Whether the session has this channel on its list to flush.
@@ -95,7 +97,7 @@ impl Channel {
             awaited_replies: 1,
             consumers: Vec::new(),
             last_queue: KeyBuf::new(),
-            awaited_queues: 0,
+            awaited_queues: VecDeque::new(),
             awaits_last_name: false,
             closing: None,
             is_listed: false,
@@ -154,7 +156,8 @@ impl Channel {
         }
     }
 
-    fn begin_closing(&mut self) -> &mut Closing {
+    /// With no error and no request, the channel ends on the broker without a word to the client.
+    pub fn begin_closing(&mut self) -> &mut Closing {
         if !self.is_streaming() {
             self.arriving = Arriving::Method;
         }

@@ -1,12 +1,15 @@
 //! What a connection's channels share.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 
 use crate::insight::{Insight, UpstreamMetrics};
+use crate::key::KeyBuf;
 use crate::policy::{Reason, Refusal, UpstreamId};
-use crate::publish::Identity;
+use crate::publish::{Bucket, Identity};
 use crate::upstream::{Answer, Budget, Failure, Parcel, Ticket};
 use crate::wire::method::{Close, Code, MethodId};
 
@@ -22,7 +25,12 @@ pub struct Context {
     pub insight: Arc<Insight>,
     pub budget: Arc<Budget>,
     pub home_metrics: UpstreamMetrics,
+    pub bucket: Option<Arc<Bucket>>,
     pub frame_max: usize,
+    /// The server-named queues that this connection declared and has not deleted.
+    pub generated_queues: HashSet<KeyBuf>,
+    /// Whether closing its channels would leave the home connection as good as new.
+    pub is_reusable: bool,
     /// For the driver to hand to links.
     pub parcels: Vec<(Arc<Identity>, UpstreamId, Parcel)>,
     pub answers: mpsc::UnboundedSender<(Ticket, Answer)>,
@@ -38,15 +46,20 @@ pub enum Intake {
     Taken,
     /// It must be offered again once the budget has room.
     NeedsBudget,
+    /// It must be offered again after this time.
+    OverRate(Duration),
 }
 
 pub fn close_for_refusal(refusal: &Refusal, cause: MethodId) -> Close {
     let code = match refusal.reason() {
         Reason::Forbidden => Code::ACCESS_REFUSED,
         Reason::NoExchange => Code::NOT_FOUND,
-        Reason::Contract | Reason::BadKey | Reason::TooLarge | Reason::BadMessage | Reason::Unsupported => {
-            Code::PRECONDITION_FAILED
-        }
+        Reason::RateLimited
+        | Reason::Contract
+        | Reason::BadKey
+        | Reason::TooLarge
+        | Reason::BadMessage
+        | Reason::Unsupported => Code::PRECONDITION_FAILED,
     };
     Close::new(code, refusal).caused_by(cause)
 }

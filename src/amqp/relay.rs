@@ -9,6 +9,7 @@ use std::time::Instant;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::context::{Intake, Wires};
+use super::greeting::Greeted;
 use super::session::Session;
 use crate::net::{Beat, Socket};
 use crate::publish::{Desk, Hub, LinkCache};
@@ -28,20 +29,20 @@ struct Relay {
     session: Session,
     client_can_send: bool,
     client_can_receive: bool,
-    /// Set while the frame at the front of the client's input waits for the budget.
-    budget_wait: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// Set while the frame at the front of the client's input waits for the budget or the rate.
+    pause: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     links: LinkCache,
     answers: Vec<(Ticket, Answer)>,
     ticks: Interval,
 }
 
-pub async fn run(hub: Arc<Hub>, client: Socket, broker: Socket, session: Session) {
+pub async fn run(hub: Arc<Hub>, client: Socket, Greeted { broker, lease, session }: Greeted) {
     let period = client.tick_period().min(broker.tick_period());
     let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut changes = hub.changes();
     let (links, answers) = Default::default();
-    let (client_can_send, client_can_receive, budget_wait) = (true, true, None);
+    let (client_can_send, client_can_receive, pause) = (true, true, None);
     let mut relay = Relay {
         hub,
         client,
@@ -49,7 +50,7 @@ pub async fn run(hub: Arc<Hub>, client: Socket, broker: Socket, session: Session
         session,
         client_can_send,
         client_can_receive,
-        budget_wait,
+        pause,
         links,
         answers,
         ticks,
@@ -57,7 +58,7 @@ pub async fn run(hub: Arc<Hub>, client: Socket, broker: Socket, session: Session
     // A client may have sent frames right behind its `connection.open`.
     relay.handle_client_input();
     loop {
-        relay.session.renew(&relay.hub.rules());
+        relay.session.renew(&relay.hub.rules(), &relay.hub.rates);
         if relay.hub.is_closing() {
             relay.session.close(Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"));
         }
@@ -67,9 +68,14 @@ pub async fn run(hub: Arc<Hub>, client: Socket, broker: Socket, session: Session
             _ = changes.changed() => {}
         }
     }
-    let Relay { client, broker, session, links, .. } = relay;
+    let Relay { hub, client, broker, session, links, .. } = relay;
+    if session.leaves_home_clean() {
+        hub.pool.park(lease, broker);
+    } else {
+        Box::pin(broker.flush_and_close()).await;
+    }
     drop((session, links));
-    Box::pin(async { tokio::join!(client.finish(), broker.flush_and_close()) }).await;
+    Box::pin(client.finish()).await;
 }
 
 impl Relay {
@@ -105,8 +111,8 @@ impl Relay {
         if !self.can_read_client() {
             return false;
         }
-        let input = match &mut self.budget_wait {
-            Some(room) => room.as_mut().poll(cx).map(Ok),
+        let input = match &mut self.pause {
+            Some(pause) => pause.as_mut().poll(cx).map(Ok),
             None => self.client.poll_fill(cx),
         };
         match input {
@@ -118,15 +124,18 @@ impl Relay {
     }
 
     fn handle_client_input(&mut self) {
-        self.session.renew(&self.hub.rules());
+        self.session.renew(&self.hub.rules(), &self.hub.rates);
         self.session.set_client_behind(self.client.is_congested());
         let mut wires = Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
         let input = self.client.input.pending();
         let (used, intake) =
             Desk::with(&self.hub.insight, |desk| self.session.handle_client(input, desk, &mut wires));
         self.client.input.consume(used);
-        self.budget_wait =
-            (intake == Intake::NeedsBudget).then(|| Box::pin(self.hub.budget.clone().room()) as _);
+        self.pause = match intake {
+            Intake::Taken => None,
+            Intake::NeedsBudget => Some(Box::pin(self.hub.budget.clone().room())),
+            Intake::OverRate(wait) => Some(Box::pin(tokio::time::sleep(wait))),
+        };
         for (identity, upstream, parcel) in self.session.take_parcels() {
             self.links.send(&self.hub, &identity, upstream, parcel);
         }
@@ -162,7 +171,7 @@ impl Relay {
 
     fn poll_ticks(&mut self, cx: &mut Context<'_>) {
         while self.ticks.poll_tick(cx).is_ready() {
-            let (now, is_reading) = (Instant::now(), self.can_read_client() && self.budget_wait.is_none());
+            let (now, is_reading) = (Instant::now(), self.can_read_client() && self.pause.is_none());
             if !is_reading {
                 self.client.excuse_silence();
             }

@@ -1,5 +1,6 @@
 //! One client connection after its handshake. It takes bytes and the time, and fills two output buffers.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,7 +13,7 @@ use super::closing::Closing;
 use super::context::{Context, Intake, Wires};
 use crate::config::Endpoint;
 use crate::policy::{Scratch, Snapshot, UpstreamId};
-use crate::publish::{Desk, Hub, Identity};
+use crate::publish::{Desk, Hub, Identity, Rates};
 use crate::upstream::{Answer, Parcel, Ticket};
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::method::{self, Close, Code, Method, MethodId};
@@ -29,6 +30,8 @@ pub struct Session {
     closing: Option<Closing>,
     /// When a tick first saw the connection closing with an error.
     failing_since: Option<Instant>,
+    /// Whether the home connection is to stay open when the client's ends.
+    is_parking: bool,
     pub answers: mpsc::UnboundedReceiver<(Ticket, Answer)>,
 }
 
@@ -97,6 +100,9 @@ impl Session {
         let (sender, answers) = mpsc::unbounded_channel();
         let context = Context {
             home_metrics: hub.insight.health.upstream(&identity.home().name),
+            bucket: hub.rates.bucket(&identity.caller),
+            generated_queues: HashSet::new(),
+            is_reusable: identity.home().warm_connections > 0,
             identity: Arc::new(identity),
             insight: hub.insight.clone(),
             budget: hub.budget.clone(),
@@ -107,7 +113,16 @@ impl Session {
             is_client_behind: false,
         };
         let (channels, channel_max) = (Channels::default(), tune.channel_max);
-        Self { context, endpoint, channels, channel_max, closing: None, failing_since: None, answers }
+        Self {
+            context,
+            endpoint,
+            channels,
+            channel_max,
+            closing: None,
+            failing_since: None,
+            is_parking: false,
+            answers,
+        }
     }
 
     /// Handles the whole frames in `input`. Gives the number of bytes used, and why it stopped.
@@ -127,7 +142,7 @@ impl Session {
                 Ok((Intake::NeedsBudget, _)) if self.channels.iter().any(Channel::must_read_on) => {
                     self.context.must_read_on = true;
                 }
-                Ok((Intake::NeedsBudget, _)) => return (used, Intake::NeedsBudget),
+                Ok((pause, _)) => return (used, pause),
                 Err(reason) => {
                     tracing::warn!(
                         tenant = self.context.identity.caller.name,
@@ -169,7 +184,7 @@ impl Session {
             }
         };
         match (frame.channel, id) {
-            (0, MethodId::CONNECTION_CLOSE) => self.begin_closing().client_sent_close(),
+            (0, MethodId::CONNECTION_CLOSE) => self.handle_close_request(),
             (0, MethodId::UPDATE_SECRET) => self.update_secret(frame, wires)?,
             (0, MethodId::BLOCKED | MethodId::UNBLOCKED) => {}
             (0, _) => {
@@ -187,6 +202,15 @@ impl Session {
             _ => return Err(Close::new(Code::CHANNEL_ERROR, "expected 'channel.open'").caused_by(id)),
         }
         Ok(())
+    }
+
+    /// Closing each channel is as good a receipt as closing the connection, and leaves that for the next client.
+    fn handle_close_request(&mut self) {
+        self.is_parking = self.context.is_reusable && !self.channels.iter().any(Channel::is_streaming);
+        if self.is_parking {
+            self.channels.touch_all(|channel| _ = channel.begin_closing());
+        }
+        self.begin_closing().client_sent_close();
     }
 
     fn open_channel(&mut self, number: u16) -> Result<(), Close> {
@@ -211,6 +235,7 @@ impl Session {
         if self.context.identity.borrows_logins() {
             method::put(wires.client, 0, MethodId::UPDATE_SECRET_OK, &[]);
         } else {
+            self.context.is_reusable = false;
             wires.broker.extend_from_slice(frame.bytes);
         }
         Ok(())
@@ -242,7 +267,7 @@ impl Session {
         wires: &mut Wires<'_>,
     ) -> Result<(), crate::wire::Malformed> {
         if let Some(channel) = self.channels.touch(frame.channel) {
-            return channel.handle_broker(frame, &self.context, wires);
+            return channel.handle_broker(frame, &mut self.context, wires);
         }
         if (frame.kind, frame.channel) == (Kind::Method, 0) {
             let method = Method::parse(frame.payload())?;
@@ -256,7 +281,11 @@ impl Session {
                     self.channels.touch_all(|channel| channel.settle_unconfirmed(u64::MAX, &self.context));
                     self.begin_closing().broker_closed();
                 }
-                _ => wires.client.extend_from_slice(frame.bytes),
+                // Such as `connection.blocked`, which the next client would never have heard.
+                _ => {
+                    self.context.is_reusable = false;
+                    wires.client.extend_from_slice(frame.bytes);
+                }
             }
         }
         Ok(())
@@ -286,7 +315,7 @@ impl Session {
 
     /// Moves to `snapshot`, unless the connection is on it already or is closing.
     #[inline]
-    pub fn renew(&mut self, snapshot: &Arc<Snapshot>) {
+    pub fn renew(&mut self, snapshot: &Arc<Snapshot>, rates: &Rates) {
         if Arc::ptr_eq(snapshot, &self.context.identity.snapshot) || self.closing.is_some() {
             return;
         }
@@ -302,6 +331,7 @@ impl Session {
             }
             Ok(identity) => {
                 self.context.home_metrics = self.context.insight.health.upstream(&identity.home().name);
+                self.context.bucket = rates.bucket(&identity.caller);
                 self.context.identity = identity.into();
                 let mut scratch = Scratch::default();
                 self.channels.touch_all(|channel| channel.review_consumers(&self.context, &mut scratch));
@@ -366,7 +396,8 @@ impl Session {
             {
                 closing.refuse(refusal.clone());
             }
-            closing.close_broker(0, wires);
+            self.is_parking &= self.context.is_reusable && !closing.has_reason();
+            if self.is_parking { closing.broker_closed() } else { closing.close_broker(0, wires) }
         }
         closing.answer_client(0, wires);
     }
@@ -385,6 +416,11 @@ impl Session {
 
     pub fn wants_client_input(&self) -> bool {
         self.channels.backlog < MAX_BACKLOG || self.closing.is_some()
+    }
+
+    /// Once it is over: whether the home connection is open, with nothing left on it.
+    pub fn leaves_home_clean(&self) -> bool {
+        self.is_parking && !self.closing.as_ref().is_some_and(Closing::has_reason)
     }
 
     pub fn is_over(&self) -> bool {

@@ -11,6 +11,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::admin::Admin;
 use crate::insight::Protocol;
+use crate::net::tls::{self, Stream};
 use crate::publish::Hub;
 
 const BACKLOG: u32 = 4096;
@@ -68,7 +69,7 @@ impl Listener {
         hub: Arc<Hub>,
         protocol: Protocol,
         clients: TaskTracker,
-        serve: fn(Arc<Hub>, TcpStream, SocketAddr) -> F,
+        serve: fn(Arc<Hub>, Stream, SocketAddr) -> F,
     ) {
         let (open, mut was_full) = (hub.insight.health.connections(protocol), false);
         loop {
@@ -81,7 +82,16 @@ impl Listener {
                 open.inc();
                 let (counted, hub) = (Counted(open.clone()), hub.clone());
                 clients.spawn(async move {
-                    serve(hub, stream, peer).await;
+                    let config = hub.rules().tls.as_ref().map(|tls| match protocol {
+                        Protocol::Amqp => tls.amqp.clone(),
+                        Protocol::Http => tls.http.clone(),
+                    });
+                    match tls::accept(stream, config).await {
+                        Ok(stream) => serve(hub, stream, peer).await,
+                        Err(error) => {
+                            tracing::debug!(%peer, cause = error.to_string(), "TLS handshake failed")
+                        }
+                    }
                     drop(counted);
                 });
             } else if !was_full {
@@ -94,9 +104,9 @@ impl Listener {
     pub async fn serve_admin(self, admin: Arc<Admin>) {
         let open = TaskTracker::new();
         loop {
-            let (stream, _) = self.accept().await;
+            let (stream, peer) = self.accept().await;
             if open.len() < MAX_ADMIN_CONNECTIONS {
-                open.spawn(admin.clone().serve(stream));
+                open.spawn(admin.clone().serve(Box::new(stream), peer.ip()));
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -35,12 +35,34 @@ pub struct Listen {
     pub http: ListenAddress,
     pub admin: ListenAddress,
     pub admin_token: Option<Secret>,
+    pub tls: Option<ListenerTls>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListenerTls {
+    pub cert: Text,
+    pub key: Text,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BrokerTls {
+    pub ca: Option<Text>,
+    pub cert: Option<Text>,
+    pub key: Option<Text>,
 }
 
 impl Default for Listen {
     fn default() -> Self {
         let loopback = |port| ListenAddress((Ipv4Addr::LOCALHOST, port).into());
-        Self { amqp: loopback(5673), http: loopback(8673), admin: loopback(9673), admin_token: None }
+        Self {
+            amqp: loopback(5673),
+            http: loopback(8673),
+            admin: loopback(9673),
+            admin_token: None,
+            tls: None,
+        }
     }
 }
 
@@ -81,6 +103,8 @@ pub struct Upstream {
     pub password: Option<Text>,
     #[serde(default)]
     pub declare: Topology,
+    pub tls: Option<BrokerTls>,
+    pub warm_connections: Option<u16>,
 }
 
 impl fmt::Debug for Upstream {
@@ -96,8 +120,20 @@ pub struct Tenant {
     pub home: Option<Text>,
     pub unrestricted: bool,
     pub publish: Vec<Grant>,
+    pub subscribe: Vec<Grant>,
     pub queues: Vec<Text>,
+    pub declare: Vec<Text>,
+    pub replies: bool,
+    pub mode: Mode,
+    pub rate: Option<Rate>,
     pub exchanges: Named<Exchange>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rate {
+    pub per_second: NonZeroU32,
+    pub burst: Option<NonZeroU32>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -131,6 +167,17 @@ pub enum ExchangeKind {
     Fanout,
     Topic,
     Headers,
+}
+
+impl ExchangeKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Fanout => "fanout",
+            Self::Topic => "topic",
+            Self::Headers => "headers",
+        }
+    }
 }
 
 #[derive(Debug, Deserialize)]

@@ -1,17 +1,21 @@
 //! An upstream's URLs and credentials, checked and taken apart.
 
 use std::fmt;
+use std::sync::Arc;
 
 use percent_encoding::percent_decode_str;
+use rustls::ClientConfig;
 use url::{Host, Url};
 
-use super::Problems;
 use super::schema::{self, Text};
+use super::tls::{BrokerTls, Loader};
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::handshake::Login;
 
 /// Short enough to notice a silent broker within the default `publish_timeout`.
 const DEFAULT_HEARTBEAT_SECONDS: u16 = 5;
+
+const DEFAULT_WARM_CONNECTIONS: u16 = 32;
 
 /// A named broker or cluster. Two equal values can share connections, also across a reload.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -22,6 +26,10 @@ pub struct Upstream {
     pub vhost: String,
     /// keyway's own. It is lent only to tenants that have a secret.
     pub login: Option<Login>,
+    /// For the endpoints that are secure.
+    pub tls: Option<BrokerTls>,
+    /// How many closed clients' connections are kept for the next.
+    pub warm_connections: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -29,6 +37,7 @@ pub enum Endpoint {
     Tcp {
         host: String,
         port: u16,
+        is_secure: bool,
         heartbeat_seconds: u16,
     },
     /// The embedded dry run.
@@ -52,10 +61,24 @@ impl fmt::Display for Endpoint {
 }
 
 impl Upstream {
+    pub fn tls_for(&self, endpoint: &Endpoint) -> Option<&Arc<ClientConfig>> {
+        self.tls
+            .as_ref()
+            .filter(|_| matches!(endpoint, Endpoint::Tcp { is_secure: true, .. }))
+            .map(|tls| &tls.config)
+    }
+
     /// The value is only meaningful if no problem was added.
-    pub fn compile(name: &Text, section: &schema::Upstream, problems: &mut Problems) -> Self {
-        let mut upstream =
-            Self { name: name.get_ref().clone(), endpoints: Vec::new(), vhost: "/".into(), login: None };
+    pub(super) fn load(name: &Text, section: &schema::Upstream, loader: &mut Loader<'_>) -> Self {
+        let problems = &mut *loader.problems;
+        let mut upstream = Self {
+            name: name.get_ref().clone(),
+            endpoints: Vec::new(),
+            vhost: "/".into(),
+            login: None,
+            tls: None,
+            warm_connections: section.warm_connections.unwrap_or(DEFAULT_WARM_CONNECTIONS).into(),
+        };
         if section.urls.get_ref().is_empty() {
             problems.add(&section.urls, "an upstream needs at least one URL");
         }
@@ -91,6 +114,12 @@ impl Upstream {
             (None, None) => {}
             _ => problems.add(name, "an upstream needs both `user` and `password`, or neither"),
         }
+        if upstream.endpoints.iter().any(|endpoint| matches!(endpoint, Endpoint::Tcp { is_secure: true, .. }))
+        {
+            upstream.tls = loader.broker(section.tls.as_ref().unwrap_or(&schema::BrokerTls::default()));
+        } else if section.tls.is_some() {
+            problems.add(name, "`tls` has no effect on an `amqp://` URL; write `amqps://`");
+        }
         upstream
     }
 }
@@ -116,16 +145,15 @@ struct BrokerUrl {
 impl BrokerUrl {
     /// Errors quote no part of the URL: with an unescaped `/` or `?`, a password can land in any.
     fn parse(text: &str) -> Result<Self, String> {
-        const FORM: &str =
-            "write `amqp://host:5672/%2F` or `stdout:`, and percent-encode any user and password";
+        const FORM: &str = "write `amqp://host:5672/%2F`, `amqps://…` or `stdout:`, and percent-encode any user and password";
         if text == "stdout:" {
             return Ok(Self { endpoint: Endpoint::Stdout, vhost: "/".into(), user: None, password: None });
         }
         let url = Url::parse(text).map_err(|error| format!("bad URL ({error}); {FORM}"))?;
         let host = match (url.scheme(), url.host()) {
-            ("amqp", Some(Host::Ipv6(address))) => address.to_string(),
-            ("amqp", Some(host)) => host.to_string(),
-            ("amqp", None) => return Err(format!("the URL has no host; {FORM}")),
+            ("amqp" | "amqps", Some(Host::Ipv6(address))) => address.to_string(),
+            ("amqp" | "amqps", Some(host)) => host.to_string(),
+            ("amqp" | "amqps", None) => return Err(format!("the URL has no host; {FORM}")),
             _ => return Err(format!("the URL's scheme is not supported; {FORM}")),
         };
         if url.fragment().is_some() || url.path().contains('@') {
@@ -149,8 +177,14 @@ impl BrokerUrl {
         if vhost.len() > MAX_SHORT_STRING || vhost.contains('\0') {
             return Err("the URL's vhost is longer than 255 bytes or holds a NUL".into());
         }
+        let is_secure = url.scheme() == "amqps";
         Ok(Self {
-            endpoint: Endpoint::Tcp { host, port: url.port().unwrap_or(5672), heartbeat_seconds },
+            endpoint: Endpoint::Tcp {
+                host,
+                port: url.port().unwrap_or(if is_secure { 5671 } else { 5672 }),
+                is_secure,
+                heartbeat_seconds,
+            },
             vhost,
             user: Some(decode(url.username())?).filter(|user| !user.is_empty()),
             password: url.password().map(decode).transpose()?,

@@ -56,13 +56,21 @@ impl Connection {
         headers: &HeaderMap,
         vhost: Option<String>,
     ) -> Result<Arc<Identity>, Problem> {
-        let identity = self.identify(headers, vhost)?;
-        if !identity.borrows_logins() {
-            let link = self.remembered().links.get(&self.hub, &identity, identity.caller.home).cloned();
-            let verified = async { link?.verify().await };
-            verified.await.map_err(|failure| Problem::of_failure(&failure, &identity))?;
+        let authenticated = async {
+            let identity = self.identify(headers, vhost)?;
+            if !identity.borrows_logins() {
+                let link = self.remembered().links.get(&self.hub, &identity, identity.caller.home).cloned();
+                let verified = async { link?.verify().await };
+                verified.await.map_err(|failure| Problem::of_failure(&failure, &identity))?;
+            }
+            Ok(identity)
+        };
+        let authenticated: Result<_, Problem> = authenticated.await;
+        if headers.contains_key(AUTHORIZATION) && authenticated.as_ref().is_err_and(Problem::is_failed_login)
+        {
+            self.hub.throttle.after_failure(self.peer).await;
         }
-        Ok(identity)
+        authenticated
     }
 
     fn identify(&self, headers: &HeaderMap, vhost: Option<String>) -> Result<Arc<Identity>, Problem> {

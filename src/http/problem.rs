@@ -17,11 +17,17 @@ pub struct Problem {
     status: StatusCode,
     code: &'static str,
     detail: String,
+    retry_seconds: Option<u64>,
 }
 
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, detail: impl Display) -> Self {
-        Self { status, code, detail: detail.to_string() }
+        Self {
+            status,
+            code,
+            detail: detail.to_string(),
+            retry_seconds: (status == StatusCode::SERVICE_UNAVAILABLE).then_some(1),
+        }
     }
 
     pub fn bad_request(detail: impl Display) -> Self {
@@ -57,6 +63,7 @@ impl Problem {
             Reason::Forbidden => StatusCode::FORBIDDEN,
             Reason::NoExchange => StatusCode::NOT_FOUND,
             Reason::Contract => StatusCode::UNPROCESSABLE_ENTITY,
+            Reason::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             Reason::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Reason::BadKey | Reason::BadMessage | Reason::Unsupported => StatusCode::BAD_REQUEST,
         };
@@ -86,24 +93,30 @@ impl Problem {
         }
     }
 
+    pub fn is_failed_login(&self) -> bool {
+        self.status == StatusCode::UNAUTHORIZED
+    }
+
     pub fn into_response(self) -> Response {
-        let Self { status, code, detail } = self;
+        let Self { status, code, detail, retry_seconds } = self;
         let body = json!({"title": status.canonical_reason(), "status": status.as_u16(), "code": code, "detail": detail});
         let mut response = respond(status, "application/problem+json", format!("{body}\n"));
         let hint = match status {
             StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Basic realm=\"keyway\"")),
             StatusCode::METHOD_NOT_ALLOWED => Some((ALLOW, "POST")),
-            StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
             _ => None,
         };
         response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.headers_mut().extend(retry_seconds.map(|seconds| (RETRY_AFTER, seconds.into())));
         response
     }
 }
 
 impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
-        Self::of_reason(refusal.reason(), refusal)
+        let retry_seconds =
+            if let Refusal::RateLimited(wait) = refusal { Some(wait.as_secs() + 1) } else { None };
+        Self { retry_seconds, ..Self::of_reason(refusal.reason(), refusal) }
     }
 }
 

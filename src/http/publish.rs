@@ -16,6 +16,7 @@ use super::server::{Response, respond};
 use super::{Connection, Problem};
 use crate::insight::{Protocol, Stage, Tally};
 use crate::key::{KeyBuf, text};
+use crate::policy::Refusal;
 use crate::publish::{Desk, Identity, Merge, Outcome, vet_for_link};
 use crate::upstream::{Answer, Budget, Charge, Failure, Reply};
 use crate::wire::content::ContentHeader;
@@ -108,6 +109,9 @@ fn send(
         let (tally, decision) = (verdict.admit(identity, insight, header)?, verdict.decision);
         let vetted =
             decision.deliveries.iter().try_for_each(|delivery| vet_for_link(identity, header, delivery));
+        let bucket = connection.hub.rates.bucket(&identity.caller);
+        let vetted =
+            vetted.and_then(|()| bucket.map_or(Ok(()), |bucket| bucket.take().map_err(Refusal::RateLimited)));
         vetted.map_err(|refusal| verdict.refuse(identity, insight, refusal))?;
 
         // A delayed message is returned although it is kept, so by default it is not asked about.

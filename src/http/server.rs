@@ -12,7 +12,8 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpStream;
+
+use crate::net::tls::Stream;
 
 /// For a request's head, and so also for an idle connection.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
@@ -22,7 +23,7 @@ pub type Response = hyper::Response<Full<Bytes>>;
 
 /// Once `closing` is ready, the request under way is answered and the connection closed.
 pub async fn serve<F: Future<Output = Response>>(
-    stream: TcpStream,
+    stream: Stream,
     answer: impl Fn(Request<Incoming>) -> F,
     closing: impl Future<Output = ()>,
 ) {

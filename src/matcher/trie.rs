@@ -44,6 +44,13 @@ pub(super) struct Walk {
     is_absorbing: Vec<u64>,
 }
 
+/// Where a walk stands after some words, to be taken up again with any word.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) struct Position {
+    plain: SmallVec<[NodeId; 4]>,
+    absorbing: SmallVec<[NodeId; 4]>,
+}
+
 impl Trie {
     pub fn new<P: AsRef<[u8]>>(patterns: impl IntoIterator<Item = (P, u32)>) -> Self {
         let (words, edges) = Default::default();
@@ -98,10 +105,7 @@ impl Trie {
         scratch: &'a mut Scratch,
     ) -> impl Iterator<Item = u32> + use<'a> {
         self.words_followed(key, scratch);
-        scratch.trie.next.iter().chain(&scratch.trie.absorbing).flat_map(|&id| {
-            let (node, following) = (self.nodes[id as usize], self.nodes[id as usize + 1]);
-            self.values[node.first_value as usize..following.first_value as usize].iter().copied()
-        })
+        scratch.trie.next.iter().chain(&scratch.trie.absorbing).flat_map(|&id| self.values_of(id)).copied()
     }
 
     pub fn is_match(&self, key: &[u8], scratch: &mut Scratch) -> bool {
@@ -110,25 +114,52 @@ impl Trie {
 
     /// How many of the key's first words some pattern can start with.
     pub fn words_followed(&self, key: &[u8], scratch: &mut Scratch) -> usize {
-        let (walk, mut followed) = (&mut scratch.trie, 0);
+        let walk = &mut scratch.trie;
         walk.reset(self.nodes.len());
         self.enter(ROOT, walk);
-        for word in key::words(key) {
-            std::mem::swap(&mut walk.current, &mut walk.next);
-            walk.next.clear();
-            let (mut word_id, absorbing) = (None, walk.absorbing.len());
-            for index in 0..walk.current.len() {
-                self.step(walk.current[index], word, &mut word_id, walk);
-            }
-            for index in 0..absorbing {
-                self.step(walk.absorbing[index], word, &mut word_id, walk);
-            }
-            if walk.next.is_empty() && walk.absorbing.is_empty() {
-                break;
-            }
-            followed += 1;
+        key::words(key).take_while(|word| self.follow(word, walk)).count()
+    }
+
+    fn values_of(&self, id: NodeId) -> &[u32] {
+        &self.values
+            [self.nodes[id as usize].first_value as usize..self.nodes[id as usize + 1].first_value as usize]
+    }
+
+    /// False once no pattern can match, whatever follows.
+    #[inline]
+    fn follow(&self, word: &[u8], walk: &mut Walk) -> bool {
+        std::mem::swap(&mut walk.current, &mut walk.next);
+        walk.next.clear();
+        let (mut word_id, absorbing) = (None, walk.absorbing.len());
+        for index in 0..walk.current.len() {
+            self.step(walk.current[index], word, &mut word_id, walk);
         }
-        followed
+        for index in 0..absorbing {
+            self.step(walk.absorbing[index], word, &mut word_id, walk);
+        }
+        !(walk.next.is_empty() && walk.absorbing.is_empty())
+    }
+
+    pub(super) fn words(&self) -> impl Iterator<Item = &[u8]> {
+        self.words.keys().map(|word| &word[..])
+    }
+
+    pub(super) fn start(&self, walk: &mut Walk) -> Position {
+        walk.reset(self.nodes.len());
+        self.enter(ROOT, walk);
+        walk.position()
+    }
+
+    pub(super) fn advance(&self, from: &Position, word: &[u8], walk: &mut Walk) -> Position {
+        walk.reset(self.nodes.len());
+        walk.next.extend(&from.plain);
+        from.absorbing.iter().for_each(|&id| walk.absorb(id));
+        self.follow(word, walk);
+        walk.position()
+    }
+
+    pub(super) fn accepts(&self, position: &Position) -> bool {
+        position.plain.iter().chain(&position.absorbing).any(|&id| !self.values_of(id).is_empty())
     }
 
     /// `word_id` is looked up when the first node with literal edges needs it.
@@ -153,11 +184,7 @@ impl Trie {
         walk.next.push(id);
         let many = self.nodes[id as usize].many;
         if many != ROOT {
-            let (bits, bit) = (&mut walk.is_absorbing[many as usize / 64], 1 << (many % 64));
-            if *bits & bit == 0 {
-                *bits |= bit;
-                walk.absorbing.push(many);
-            }
+            walk.absorb(many);
         }
     }
 }
@@ -166,7 +193,28 @@ fn filter_bit(word: WordId) -> u32 {
     1 << (word % 32)
 }
 
+impl Position {
+    pub fn is_dead(&self) -> bool {
+        self.plain.is_empty() && self.absorbing.is_empty()
+    }
+}
+
 impl Walk {
+    #[inline]
+    fn absorb(&mut self, id: NodeId) {
+        let (bits, bit) = (&mut self.is_absorbing[id as usize / 64], 1 << (id % 64));
+        if *bits & bit == 0 {
+            *bits |= bit;
+            self.absorbing.push(id);
+        }
+    }
+
+    fn position(&mut self) -> Position {
+        self.next.sort_unstable();
+        self.absorbing.sort_unstable();
+        Position { plain: self.next[..].into(), absorbing: self.absorbing[..].into() }
+    }
+
     fn reset(&mut self, nodes: usize) {
         self.next.clear();
         for id in self.absorbing.drain(..) {

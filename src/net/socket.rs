@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::{AMQPClass, connection};
 use bytes::BufMut;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::buffer::{Buffer, CAPACITY};
 use super::pulse::{Activity, Beat, Pulse};
+use super::tls::Stream;
 use crate::wire::Malformed;
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::method::{self, Close, Code, Method, MethodId};
@@ -21,11 +22,8 @@ use crate::wire::method::{self, Close, Code, Method, MethodId};
 const MAX_HANDSHAKE_PAYLOAD: usize = 32 << 10;
 const LINGER: Duration = Duration::from_secs(3);
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
-
 pub struct Socket {
-    stream: Box<dyn Stream>,
+    stream: Stream,
     pub input: Buffer,
     pub output: Buffer,
     activity: Activity,
@@ -57,9 +55,9 @@ impl From<Malformed> for HandshakeError {
 }
 
 impl Socket {
-    pub fn new(stream: impl Stream + 'static) -> Self {
+    pub fn new(stream: Stream) -> Self {
         let (input, output, activity) = Default::default();
-        Self { stream: Box::new(stream), input, output, activity, pulse: Pulse::new(0, Instant::now()) }
+        Self { stream, input, output, activity, pulse: Pulse::new(0, Instant::now()) }
     }
 
     /// Reads once. The end of the stream is an error.

@@ -1,10 +1,222 @@
-//! Whether a tenant may send a method other than a publish.
+//! Whether a restricted tenant may declare, bind or consume.
+//!
+//! A dead-letter exchange, an alternate and an exchange binding all make the broker publish on the
+//! tenant's behalf. Each is judged like a publish, against every key that it could produce.
 
-use super::command::DEAD_LETTER_EXCHANGE;
-use super::{Caller, Refusal, Scratch};
-use crate::key;
+use std::collections::HashSet;
+
+use super::command::{ALTERNATE_EXCHANGE, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY};
+use super::grants::{Gap, Grants};
+use super::{Caller, Refusal, Scratch, Snapshot};
+use crate::config::schema::{ExchangeKind, Mode};
+use crate::key::{self, KeyBuf, text};
 use crate::wire::command::Command;
 use crate::wire::method::MethodId;
+
+/// The queues that a channel can name without a grant, or without their name.
+#[derive(Clone, Copy)]
+pub struct KnownQueues<'a> {
+    /// The server-named queues that the connection declared.
+    pub generated: &'a HashSet<KeyBuf>,
+    /// The one that the channel declared last. It is empty while a server-named queue's name is not known.
+    pub last: &'a [u8],
+}
+
+/// What a tenant may not do, in words that follow "may not".
+type Denial = String;
+
+pub(super) struct Access<'a> {
+    snapshot: &'a Snapshot,
+    caller: &'a Caller,
+    grants: &'a Grants,
+    generated: &'a HashSet<KeyBuf>,
+    scratch: &'a mut crate::matcher::Scratch,
+}
+
+impl<'a> Access<'a> {
+    /// `None` for an unrestricted tenant.
+    pub fn new(
+        snapshot: &'a Snapshot,
+        caller: &'a Caller,
+        generated: &'a HashSet<KeyBuf>,
+        scratch: &'a mut Scratch,
+    ) -> Option<Self> {
+        Some(Self {
+            snapshot,
+            caller,
+            grants: caller.grants.as_ref()?,
+            generated,
+            scratch: &mut scratch.matcher,
+        })
+    }
+
+    /// A declare of something that the tenant may use but not create is made passive.
+    pub fn permit(&mut self, command: &mut Command) -> Result<(), Refusal> {
+        let [first, second, key] = &command.names;
+        let permitted = match command.id {
+            MethodId::EXCHANGE_DECLARE => self.declare_exchange(command),
+            MethodId::QUEUE_DECLARE => self.declare_queue(command),
+            MethodId::EXCHANGE_DELETE if self.grants.declare.is_match(first, self.scratch) => Ok(()),
+            MethodId::EXCHANGE_DELETE => Err(format!("delete exchange '{}'", text(first))),
+            MethodId::EXCHANGE_BIND | MethodId::EXCHANGE_UNBIND => self.bind_exchange(first, second, key),
+            MethodId::QUEUE_BIND if first.is_empty() && key.is_empty() => {
+                Err("bind with the key of a queue that has no name yet".into())
+            }
+            MethodId::QUEUE_BIND => self.use_queue(first).and_then(|()| self.subscribe(second, key)),
+            _ => self.use_queue(first),
+        };
+        permitted.map_err(|action| self.caller.may_not(action))
+    }
+
+    /// An empty name that is still there stands for the server-named queue that the channel is declaring.
+    fn use_queue(&mut self, queue: &[u8]) -> Result<(), Denial> {
+        let is_own = queue.is_empty() || queue == key::REPLY_QUEUE || self.generated.contains(queue);
+        if is_own || self.grants.queues.is_match(queue, self.scratch) {
+            Ok(())
+        } else {
+            Err(format!("use queue '{}'", text(queue)))
+        }
+    }
+
+    fn declare_queue(&mut self, command: &mut Command) -> Result<(), Denial> {
+        if let Err(denial) = self.use_queue(&command.names[0]) {
+            let may_send_to_it = self.grants.may_publish(b"", &command.names[0], self.scratch);
+            return if may_send_to_it { self.downgrade(command) } else { Err(denial) };
+        }
+        match (argument(command, DEAD_LETTER_EXCHANGE)?, argument(command, DEAD_LETTER_KEY)?) {
+            (None, None) => Ok(()),
+            (None, Some(_)) => Err("set x-dead-letter-routing-key without x-dead-letter-exchange".into()),
+            (Some(exchange), Some(key)) if self.grants.may_publish(exchange, key, self.scratch) => Ok(()),
+            (Some(exchange), Some(key)) => Err(format!("dead-letter with key '{}' to exchange '{}'", text(key), text(exchange))),
+            (Some(exchange), None) => self.grants.publish.cover(exchange, b"#", self.scratch).map_err(|_| {
+                format!("dead-letter with any key; set x-dead-letter-routing-key to one that it may publish to '{}'", text(exchange))
+            }),
+        }
+    }
+
+    fn declare_exchange(&mut self, command: &mut Command) -> Result<(), Denial> {
+        let [name, kind, _] = &command.names;
+        if !self.grants.declare.is_match(name, self.scratch) {
+            let may_use_it = self.grants.publish.name(name, self.scratch)
+                || self.grants.subscribe.name(name, self.scratch);
+            return if may_use_it {
+                self.downgrade(command)
+            } else {
+                Err(format!("declare exchange '{}'", text(name)))
+            };
+        }
+        // Bindings are judged by `broker_type`, so it must stay true.
+        if let Some(expected) = self
+            .broker_type(name)
+            .filter(|expected| !command.is_passive() && **kind != *expected.name().as_bytes())
+        {
+            return Err(format!(
+                "declare exchange '{}' with another type than {}",
+                text(name),
+                expected.name()
+            ));
+        }
+        let Some(alternate) = argument(command, ALTERNATE_EXCHANGE)? else { return Ok(()) };
+        let covered = self.grants.publish.cover(alternate, b"#", self.scratch);
+        covered.map_err(|gap| {
+            format!("use alternate exchange '{}': {}", text(alternate), describe(&gap, "publish"))
+        })
+    }
+
+    /// In report mode nothing is changed.
+    fn downgrade(&self, command: &mut Command) -> Result<(), Denial> {
+        if self.grants.mode == Mode::Enforce {
+            command.make_passive();
+        }
+        Ok(())
+    }
+
+    fn broker_type(&self, exchange: &[u8]) -> Option<ExchangeKind> {
+        match exchange {
+            b"amq.topic" => Some(ExchangeKind::Topic),
+            b"amq.direct" => Some(ExchangeKind::Direct),
+            _ => self.snapshot.exchanges.get(self.caller, exchange)?.broker_type,
+        }
+    }
+
+    /// Whether `grants` allow, on `target`, every key that this binding of `source` could match.
+    fn cover_binding(
+        &mut self,
+        grants: &super::grants::KeyGrants,
+        target: &[u8],
+        source: &[u8],
+        key: &[u8],
+    ) -> Result<(), Gap> {
+        match self.broker_type(source) {
+            Some(ExchangeKind::Direct) if grants.allow(target, key, self.scratch) => Ok(()),
+            Some(ExchangeKind::Direct) => Err(Gap::Key(key.into())),
+            Some(ExchangeKind::Topic) => grants.cover(target, key, self.scratch),
+            Some(ExchangeKind::Fanout | ExchangeKind::Headers) | None => {
+                grants.cover(target, b"#", self.scratch)
+            }
+        }
+    }
+
+    fn subscribe(&mut self, exchange: &[u8], key: &[u8]) -> Result<(), Denial> {
+        self.cover_binding(&self.grants.subscribe, exchange, exchange, key).map_err(|gap| {
+            let is_narrow =
+                self.broker_type(exchange).is_none() && self.grants.subscribe.name(exchange, self.scratch);
+            let why = if is_narrow {
+                "with no broker_type in the rules, it could match any key".into()
+            } else {
+                describe(&gap, "receive")
+            };
+            format!("bind '{}' on exchange '{}': {why}", text(key), text(exchange))
+        })
+    }
+
+    /// A message that passes by one key takes its other keys along, so all that the tenant can put in count too.
+    fn bind_exchange(&mut self, destination: &[u8], source: &[u8], key: &[u8]) -> Result<(), Denial> {
+        self.subscribe(source, key)?;
+        let publish = &self.grants.publish;
+        (self.cover_binding(publish, destination, source, key))
+            .and_then(|()| publish.carry_over(source, destination, self.scratch))
+            .map_err(|gap| {
+                format!(
+                    "bind exchange '{}' to '{}': {}",
+                    text(destination),
+                    text(source),
+                    describe(&gap, "publish")
+                )
+            })
+    }
+}
+
+fn describe(gap: &Gap, verb: &str) -> String {
+    match gap {
+        Gap::Key(key) => format!("it could {verb} key '{}'", text(key)),
+        Gap::TooComplex => "the patterns are too complex to compare".into(),
+    }
+}
+
+/// The broker ignores a passive declare's arguments. Of the rest, only what it can read in one way is judged.
+fn argument<'c>(command: &'c Command, name: &[u8]) -> Result<Option<&'c [u8]>, Denial> {
+    let mut values = command.arguments().entries().filter(|entry| entry.0 == name && !command.is_passive());
+    match (values.next().map(|entry| entry.1.as_string()), values.next()) {
+        (None, _) => Ok(None),
+        (Some(Some(value)), None) => Ok(Some(value)),
+        _ => Err(format!("send {} twice, or as anything but a string", text(name))),
+    }
+}
+
+impl Snapshot {
+    /// For a consumer that began under other rules.
+    pub fn permit_consumer(
+        &self,
+        caller: &Caller,
+        queue: &[u8],
+        generated: &HashSet<KeyBuf>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Refusal> {
+        let access = Access::new(self, caller, generated, scratch).filter(|_| caller.mode() == Mode::Enforce);
+        access.map_or(Ok(()), |mut access| access.use_queue(queue).map_err(|action| caller.may_not(action)))
+    }
+}
 
 impl Caller {
     pub(super) fn permit_publish(
@@ -16,45 +228,23 @@ impl Caller {
         if self.grants.as_ref().is_none_or(|grants| grants.may_publish(exchange, key, scratch)) {
             return Ok(());
         }
-        Err(Refusal::Publish {
-            tenant: self.name.clone(),
-            exchange: key::text(exchange),
-            key: key::text(key),
-        })
+        Err(Refusal::Publish { tenant: self.name.clone(), exchange: text(exchange), key: text(key) })
     }
 
-    /// Whatever the grants cannot judge is refused.
-    pub fn permit_command(&self, command: &Command, scratch: &mut Scratch) -> Result<(), Refusal> {
-        if self.grants.is_none() {
-            return Ok(());
-        }
-        match command.id {
-            MethodId::QUEUE_DECLARE if command.arguments().get(DEAD_LETTER_EXCHANGE).is_some() => {
-                Err(self.may_not("declare a queue with a dead-letter exchange".into()))
-            }
-            MethodId::QUEUE_DECLARE | MethodId::QUEUE_PURGE | MethodId::QUEUE_DELETE => {
-                self.permit_queue(&command.names[0], scratch)
-            }
-            MethodId::CONSUME | MethodId::GET => self.permit_queue(&command.names[0], scratch),
-            _ => Err(self.may_not("declare, delete or bind exchanges".into())),
-        }
-    }
-
-    pub fn permit_queue(&self, queue: &[u8], scratch: &mut Scratch) -> Result<(), Refusal> {
-        match &self.grants {
-            Some(grants) if queue.is_empty() || !grants.may_use_queue(queue, &mut scratch.matcher) => {
-                Err(self.may_not(format!("use queue '{}'", key::text(queue))))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// For a method that keyway does not know.
+    /// What the grants cannot judge is refused.
     pub fn permit_unknown(&self, id: MethodId) -> Result<(), Refusal> {
-        if self.grants.is_none() { Ok(()) } else { Err(self.may_not(format!("send method {id}"))) }
+        if self.grants.is_some() && self.mode() == Mode::Enforce {
+            Err(self.may_not(format!("send method {id}")))
+        } else {
+            Ok(())
+        }
     }
 
-    fn may_not(&self, action: String) -> Refusal {
+    pub(super) fn mode(&self) -> Mode {
+        self.grants.as_ref().map_or(Mode::Enforce, |grants| grants.mode)
+    }
+
+    fn may_not(&self, action: Denial) -> Refusal {
         Refusal::Action { tenant: self.name.clone(), action }
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! A command is first rewritten to what the broker would make of it, so that exactly what was judged is sent.
 
-use super::{Caller, Refusal, Scratch, Snapshot};
+use super::access::Access;
+use super::{Caller, KnownQueues, Refusal, Scratch, Snapshot};
+use crate::config::schema::Mode;
 use crate::key::{self, KeyBuf};
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::command::Command;
@@ -13,26 +15,43 @@ pub(super) const DEAD_LETTER_EXCHANGE: &[u8] = b"x-dead-letter-exchange";
 pub(super) const DEAD_LETTER_KEY: &[u8] = b"x-dead-letter-routing-key";
 pub(super) const ALTERNATE_EXCHANGE: &[u8] = b"alternate-exchange";
 
+#[derive(Debug)]
+pub struct Ruling {
+    pub action: Result<Action, Refusal>,
+    /// What grants in report mode would have refused it for.
+    pub reported: Option<Refusal>,
+}
+
 #[derive(Debug, PartialEq, Eq)]
-pub enum Ruling {
+pub enum Action {
     Relay,
     /// It is about a local exchange, so keyway sends this reply itself.
     Answer(MethodId),
 }
 
 impl Snapshot {
-    /// `last_queue` is the one that the channel declared last, if its name is known.
     pub fn rule_on(
         &self,
         caller: &Caller,
         command: &mut Command,
-        last_queue: &[u8],
+        queues: KnownQueues<'_>,
         scratch: &mut Scratch,
-    ) -> Result<Ruling, Refusal> {
-        spell_out(command, last_queue);
-        self.normalize_keys(caller, command)?;
-        caller.permit_command(command, scratch)?;
+    ) -> Ruling {
+        spell_out(command, queues.last);
+        let mut reported = None;
+        let action = self.normalize_keys(caller, command).and_then(|()| {
+            match Access::new(self, caller, queues.generated, scratch)
+                .map(|mut access| access.permit(command))
+            {
+                Some(Err(refusal)) if caller.mode() == Mode::Enforce => return Err(refusal),
+                permitted => reported = permitted.and_then(Result::err),
+            }
+            self.mind_local_exchanges(caller, command)
+        });
+        Ruling { action, reported }
+    }
 
+    fn mind_local_exchanges(&self, caller: &Caller, command: &Command) -> Result<Action, Refusal> {
         let is_hidden = |name: &[u8]| {
             self.exchanges
                 .get(caller, name)
@@ -43,10 +62,10 @@ impl Snapshot {
         let [first, second, _] = &command.names;
         let (used, purpose) = match command.id {
             MethodId::EXCHANGE_DECLARE if is_hidden(first) => {
-                return Ok(Ruling::Answer(MethodId::EXCHANGE_DECLARE_OK));
+                return Ok(Action::Answer(MethodId::EXCHANGE_DECLARE_OK));
             }
             MethodId::EXCHANGE_DELETE if is_hidden(first) => {
-                return Ok(Ruling::Answer(MethodId::EXCHANGE_DELETE_OK));
+                return Ok(Action::Answer(MethodId::EXCHANGE_DELETE_OK));
             }
             MethodId::EXCHANGE_DECLARE => ([argument(ALTERNATE_EXCHANGE), None], "be an alternate exchange"),
             MethodId::QUEUE_DECLARE => ([argument(DEAD_LETTER_EXCHANGE), None], "take dead letters"),
@@ -54,11 +73,11 @@ impl Snapshot {
             MethodId::EXCHANGE_BIND | MethodId::EXCHANGE_UNBIND => {
                 ([Some(&first[..]), Some(second)], "be bound")
             }
-            _ => return Ok(Ruling::Relay),
+            _ => return Ok(Action::Relay),
         };
         match used.into_iter().flatten().find(|name| is_hidden(name)) {
             Some(name) => Err(Refusal::LocalExchange { exchange: key::text(name), purpose }),
-            None => Ok(Ruling::Relay),
+            None => Ok(Action::Relay),
         }
     }
 
@@ -74,7 +93,7 @@ impl Snapshot {
             }
         };
         let argument = |name| command.arguments().get(name).and_then(Value::as_string);
-        if is_binding(command.id) {
+        if command.is_binding() {
             command.names[2] = normalized(&command.names[1], &command.names[2])?;
         } else if command.id == MethodId::QUEUE_DECLARE
             && let Some((exchange, key)) = argument(DEAD_LETTER_EXCHANGE).zip(argument(DEAD_LETTER_KEY))
@@ -86,23 +105,18 @@ impl Snapshot {
     }
 }
 
-fn is_binding(id: MethodId) -> bool {
-    matches!(
-        id,
-        MethodId::QUEUE_BIND | MethodId::QUEUE_UNBIND | MethodId::EXCHANGE_BIND | MethodId::EXCHANGE_UNBIND
-    )
-}
-
 /// RabbitMQ strips line breaks from names. It reads an empty queue name as the channel's last queue,
 /// and an empty binding key beside that as the same name.
 fn spell_out(command: &mut Command, last_queue: &[u8]) {
-    let names = if is_binding(command.id) { 2 } else { 1 };
+    let names = if command.is_binding() { 2 } else { 1 };
     command.names[..names].iter_mut().for_each(|name| name.retain(|byte| !b"\r\n".contains(byte)));
+    let is_passive = command.is_passive();
     let [queue, _, key] = &mut command.names;
     match command.id {
         MethodId::QUEUE_BIND | MethodId::QUEUE_UNBIND if queue.is_empty() && key.is_empty() => {
             (*queue, *key) = (last_queue.into(), last_queue.into());
         }
+        MethodId::QUEUE_DECLARE if queue.is_empty() && is_passive => *queue = last_queue.into(),
         MethodId::QUEUE_BIND
         | MethodId::QUEUE_UNBIND
         | MethodId::QUEUE_PURGE

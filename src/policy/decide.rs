@@ -115,14 +115,16 @@ impl Case<'_> {
     }
 
     fn check<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]> + Clone) -> Result<(), Refusal> {
-        let (name, matcher) = (self.address.exchange, &mut self.scratch.matcher);
-        keys.clone().try_for_each(|key| self.caller.permit_publish(name, key, matcher))?;
+        let name = self.address.exchange;
+        let granted =
+            keys.clone().try_for_each(|key| self.caller.permit_publish(name, key, &mut self.scratch.matcher));
+        self.apply(self.caller.mode(), granted)?;
         let Some(exchange) = self.exchange else { return Ok(()) };
         if exchange.is_internal {
             return Err(Refusal::Internal(key::text(name)));
         }
         let Some(contract) = &exchange.contract else { return Ok(()) };
-        let kept = keys.clone().try_for_each(|key| contract.check(name, key, matcher));
+        let kept = keys.clone().try_for_each(|key| contract.check(name, key, &mut self.scratch.matcher));
         self.apply(contract.mode, kept)
     }
 

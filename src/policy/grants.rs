@@ -1,26 +1,29 @@
 //! What a restricted tenant may do. Every name in a grant is a topic pattern.
 
 use crate::config::Problems;
-use crate::config::schema::{self, Text};
+use crate::config::schema::{self, Mode, Text};
 use crate::key::template::Template;
-use crate::matcher::{Scratch, Trie};
+use crate::key::{self, KeyBuf};
+use crate::matcher::{self, Scratch, TooComplex, Trie};
 
 /// Grants as written: `{tenant}` is still open, because `"*"` learns its name at login.
+pub type GrantTemplates = Grants<Vec<Template>>;
+
 #[derive(Debug)]
-pub struct GrantTemplates {
-    publish: Vec<KeyGrant<Patterns>>,
-    queues: Patterns,
+pub struct Grants<P = Trie> {
+    pub publish: KeyGrants<P>,
+    pub subscribe: KeyGrants<P>,
+    pub queues: P,
+    pub declare: P,
+    pub replies: bool,
+    pub mode: Mode,
     pub uses_tenant: bool,
 }
 
 #[derive(Debug)]
-pub struct Grants {
-    publish: Vec<KeyGrant<Trie>>,
-    queues: Trie,
-}
+pub struct KeyGrants<P = Trie>(Vec<KeyGrant<P>>);
 
-type Patterns = Vec<Template>;
-
+/// Its `except` narrows this grant only.
 #[derive(Debug)]
 struct KeyGrant<P> {
     exchange: P,
@@ -28,50 +31,131 @@ struct KeyGrant<P> {
     except: P,
 }
 
+/// Why not every key of some set is granted.
+pub enum Gap {
+    Key(KeyBuf),
+    TooComplex,
+}
+
 impl GrantTemplates {
     pub fn compile(section: &schema::Tenant, problems: &mut Problems) -> Self {
         let mut uses_tenant = false;
-        let mut patterns = |texts: &[Text]| -> Patterns {
+        let mut patterns = |texts: &[Text]| -> Vec<Template> {
             let parsed = texts
                 .iter()
                 .filter_map(|text| problems.check(text, Template::parse(text.get_ref(), &["tenant"])));
             parsed.inspect(|template| uses_tenant |= template.uses(0)).collect()
         };
         let every_key = [Text::new(0..0, "#".to_owned())];
-        let publish = (section.publish.iter())
-            .map(|grant| KeyGrant {
+        let [publish, subscribe] = [&section.publish, &section.subscribe].map(|grants| {
+            let grant = |grant: &schema::Grant| KeyGrant {
                 exchange: patterns(std::slice::from_ref(&grant.exchange)),
                 keys: patterns(grant.keys.as_deref().unwrap_or(&every_key)),
                 except: patterns(&grant.except),
-            })
-            .collect();
-        Self { publish, queues: patterns(&section.queues), uses_tenant }
+            };
+            KeyGrants(grants.iter().map(grant).collect())
+        });
+        let (queues, declare) = (patterns(&section.queues), patterns(&section.declare));
+        Self {
+            publish,
+            subscribe,
+            queues,
+            declare,
+            replies: section.replies,
+            mode: section.mode,
+            uses_tenant,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.publish.0.is_empty()
+            && self.subscribe.0.is_empty()
+            && self.queues.is_empty()
+            && self.declare.is_empty()
     }
 
     pub fn for_tenant(&self, name: &str) -> Grants {
-        let trie = |patterns: &Patterns| {
+        let trie = |patterns: &Vec<Template>| {
             Trie::new(patterns.iter().map(|pattern| (pattern.fill(&[name.as_bytes()]), 0)))
         };
-        let key_grant = |grant: &KeyGrant<Patterns>| KeyGrant {
-            exchange: trie(&grant.exchange),
-            keys: trie(&grant.keys),
-            except: trie(&grant.except),
-        };
-        Grants { publish: self.publish.iter().map(key_grant).collect(), queues: trie(&self.queues) }
+        let [publish, subscribe] = [&self.publish, &self.subscribe].map(|grants| {
+            let grant = |g: &KeyGrant<_>| KeyGrant {
+                exchange: trie(&g.exchange),
+                keys: trie(&g.keys),
+                except: trie(&g.except),
+            };
+            KeyGrants(grants.0.iter().map(grant).collect())
+        });
+        let Self { replies, mode, uses_tenant, .. } = *self;
+        Grants {
+            publish,
+            subscribe,
+            queues: trie(&self.queues),
+            declare: trie(&self.declare),
+            replies,
+            mode,
+            uses_tenant,
+        }
     }
 }
 
 impl Grants {
-    /// An `except` narrows its own grant only.
     pub fn may_publish(&self, exchange: &[u8], key: &[u8], scratch: &mut Scratch) -> bool {
-        self.publish.iter().any(|grant| {
+        let is_reply = || {
+            exchange.is_empty()
+                && [key::GENERATED_QUEUE, key::REPLY_ADDRESS].iter().any(|start| key.starts_with(start))
+        };
+        (self.replies && is_reply()) || self.publish.allow(exchange, key, scratch)
+    }
+}
+
+impl KeyGrants {
+    pub fn allow(&self, exchange: &[u8], key: &[u8], scratch: &mut Scratch) -> bool {
+        self.0.iter().any(|grant| {
             grant.exchange.is_match(exchange, scratch)
                 && grant.keys.is_match(key, scratch)
                 && !grant.except.is_match(key, scratch)
         })
     }
 
-    pub fn may_use_queue(&self, queue: &[u8], scratch: &mut Scratch) -> bool {
-        self.queues.is_match(queue, scratch)
+    pub fn name(&self, exchange: &[u8], scratch: &mut Scratch) -> bool {
+        !self.tries(exchange, scratch).is_empty()
+    }
+
+    /// The `keys` and the `except` of each grant for this exchange.
+    fn tries(&self, exchange: &[u8], scratch: &mut Scratch) -> Vec<&Trie> {
+        let grants = self.0.iter().filter(|grant| grant.exchange.is_match(exchange, scratch));
+        grants.flat_map(|grant| [&grant.keys, &grant.except]).collect()
+    }
+
+    /// Whether every key that `pattern` could match is allowed.
+    pub fn cover(&self, exchange: &[u8], pattern: &[u8], scratch: &mut Scratch) -> Result<(), Gap> {
+        find_gap(pattern, &self.tries(exchange, scratch), |matched| !grants_hold(matched), scratch)
+    }
+
+    /// Whether every key that is allowed on `source` is allowed on `destination` too.
+    pub fn carry_over(&self, source: &[u8], destination: &[u8], scratch: &mut Scratch) -> Result<(), Gap> {
+        let (from, to) = (self.tries(source, scratch), self.tries(destination, scratch));
+        let is_lost =
+            |matched: &[bool]| grants_hold(&matched[..from.len()]) && !grants_hold(&matched[from.len()..]);
+        find_gap(b"#", &[&from[..], &to].concat(), is_lost, scratch)
+    }
+}
+
+/// `matched` follows the order of [`KeyGrants::tries`].
+fn grants_hold(matched: &[bool]) -> bool {
+    matched.chunks(2).any(|grant| grant == [true, false])
+}
+
+fn find_gap(
+    pattern: &[u8],
+    tries: &[&Trie],
+    is_gap: impl Fn(&[bool]) -> bool,
+    scratch: &mut Scratch,
+) -> Result<(), Gap> {
+    match matcher::find_key(&Trie::new([(pattern, 0)]), tries, is_gap, scratch) {
+        Ok(None) => Ok(()),
+        Ok(Some(key)) => Err(Gap::Key(key.into())),
+        Err(TooComplex) => Err(Gap::TooComplex),
     }
 }

@@ -23,6 +23,8 @@ pub enum Refusal {
     ForgedUser { claimed: String, login: String },
     #[error("invalid message: {0}")]
     Invalid(String),
+    #[error("the tenant is over its rate; retry in {0:.1?}")]
+    RateLimited(std::time::Duration),
     #[error("no exchange '{0}'")]
     NoExchange(String),
     #[error("{0}")]
@@ -37,6 +39,7 @@ pub enum Reason {
     BadKey,
     TooLarge,
     BadMessage,
+    RateLimited,
     NoExchange,
     Unsupported,
 }
@@ -49,6 +52,7 @@ impl Refusal {
             Self::KeyTooLong(_) => Reason::BadKey,
             Self::TooLarge { .. } | Self::HeaderTooLarge { .. } => Reason::TooLarge,
             Self::ForgedUser { .. } | Self::Invalid(_) => Reason::BadMessage,
+            Self::RateLimited(_) => Reason::RateLimited,
             Self::NoExchange(_) => Reason::NoExchange,
             Self::Unsupported(_) | Self::LocalExchange { .. } => Reason::Unsupported,
         }
@@ -63,6 +67,7 @@ impl Reason {
             Self::BadKey => "bad_key",
             Self::TooLarge => "too_large",
             Self::BadMessage => "bad_message",
+            Self::RateLimited => "rate_limited",
             Self::NoExchange => "no_exchange",
             Self::Unsupported => "unsupported",
         }

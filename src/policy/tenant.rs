@@ -8,7 +8,7 @@ use super::exchange::{Compiler, Exchanges, OwnExchanges};
 use super::grants::{GrantTemplates, Grants};
 use super::{Snapshot, UpstreamId, Upstreams};
 use crate::config::Problems;
-use crate::config::schema::{self, Rules, Secret, Text};
+use crate::config::schema::{self, Rate, Rules, Secret, Text};
 
 /// The tenant that stands for every other login.
 const ANYONE: &str = "*";
@@ -22,6 +22,7 @@ pub struct Caller {
     pub name: String,
     pub home: UpstreamId,
     pub secret: Option<Secret>,
+    pub rate: Option<Rate>,
     /// `None` for an unrestricted tenant.
     pub(super) grants: Option<Grants>,
     pub(super) exchanges: Arc<OwnExchanges>,
@@ -36,6 +37,7 @@ pub struct UnusableName(String);
 struct Tenant {
     home: UpstreamId,
     secret: Option<Secret>,
+    rate: Option<Rate>,
     grants: Option<GrantTemplates>,
     exchanges: Arc<OwnExchanges>,
 }
@@ -96,7 +98,7 @@ impl Tenant {
         problems: &mut Problems,
     ) -> Option<Self> {
         let grants = GrantTemplates::compile(section, problems);
-        if section.unrestricted && !(section.publish.is_empty() && section.queues.is_empty()) {
+        if section.unrestricted && !grants.is_empty() {
             problems.add(name, "`unrestricted` stands in place of the grants; remove one or the other");
         }
         let home = match (&section.home, upstreams.0.len()) {
@@ -115,6 +117,7 @@ impl Tenant {
         Some(Self {
             home,
             secret,
+            rate: section.rate,
             grants: (!section.unrestricted).then_some(grants),
             exchanges: exchanges.into(),
         })
@@ -135,6 +138,7 @@ impl Tenant {
             name: name.to_owned(),
             home: self.home,
             secret: self.secret,
+            rate: self.rate,
             grants,
             exchanges: self.exchanges.clone(),
         }))

@@ -6,8 +6,11 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::watch;
 
+use super::Rates;
+use super::throttle::Throttle;
 use crate::insight::Insight;
 use crate::policy::Snapshot;
+use crate::upstream::pool::Pool;
 use crate::upstream::{Budget, Links, Probes, Topologies};
 
 const SERVING: u8 = 0;
@@ -21,6 +24,9 @@ pub struct Hub {
     changes: watch::Sender<()>,
     pub insight: Arc<Insight>,
     pub links: Arc<Links>,
+    pub pool: Arc<Pool>,
+    pub rates: Arc<Rates>,
+    pub throttle: Throttle,
     pub probes: Probes,
     pub topologies: Arc<Topologies>,
     pub budget: Arc<Budget>,
@@ -39,6 +45,9 @@ impl Hub {
             changes: watch::Sender::new(()),
             links: Links::new(insight.clone(), topologies.clone()),
             topologies,
+            pool: Pool::start(),
+            rates: Arc::default(),
+            throttle: Throttle::default(),
             probes,
             insight,
         })

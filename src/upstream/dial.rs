@@ -1,7 +1,7 @@
 //! Opening a connection to a broker, for a client, a link or a probe.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::connection::{AMQPMethod, Open, Tune, TuneOk};
 use amq_protocol::types::{FieldTable, ShortString};
@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::stdout;
 use crate::config::{Endpoint, Upstream};
-use crate::net::{HandshakeError, Socket};
+use crate::net::{HandshakeError, Socket, tls};
 use crate::wire::frame::{MIN_FRAME_MAX, PROTOCOL_HEADER};
 use crate::wire::handshake::{self, Login};
 use crate::wire::method::{Close, Code};
@@ -57,6 +57,7 @@ pub struct LoggedIn {
     pub endpoint: Endpoint,
     /// The broker's limits, with none left open.
     pub offer: Tune,
+    pub since: Instant,
 }
 
 /// The first endpoint that answers.
@@ -78,7 +79,7 @@ async fn greet_endpoint(
     endpoint: &Endpoint,
 ) -> Result<(Socket, FieldTable), HandshakeError> {
     let Endpoint::Tcp { host, port, .. } = endpoint else {
-        return introduce(Socket::new(stdout::connect(&upstream.name))).await;
+        return introduce(Socket::new(Box::new(stdout::connect(&upstream.name)))).await;
     };
     let mut result = Err(io::Error::other("the name has no address").into());
     for address in
@@ -87,7 +88,7 @@ async fn greet_endpoint(
         result = within(GREETING_TIMEOUT, async {
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
-            introduce(Socket::new(stream)).await
+            introduce(Socket::new(tls::connect(stream, host, upstream.tls_for(endpoint)).await?)).await
         })
         .await;
         if result.is_ok() {
@@ -140,7 +141,7 @@ impl Greeted {
         offer.frame_max =
             if offer.frame_max == 0 { MAX_FRAME_MAX } else { offer.frame_max.min(MAX_FRAME_MAX) };
         offer.channel_max = if offer.channel_max == 0 { u16::MAX } else { offer.channel_max };
-        Ok(LoggedIn { socket: self.socket, endpoint: self.endpoint, offer })
+        Ok(LoggedIn { socket: self.socket, endpoint: self.endpoint, offer, since: Instant::now() })
     }
 
     /// Logs in as keyway itself, and takes the limits that the broker offers.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use super::dial::{self, DialError};
 use super::lanes::{Ended, IDLE, Lanes};
-use super::{Budget, Failure, Parcel, Topologies};
+use super::{Budget, Failure, LOGIN_LIFETIME, Parcel, Topologies};
 use crate::config::Upstream;
 use crate::insight::Insight;
 use crate::net::{Beat, Socket};
@@ -26,6 +26,7 @@ use crate::wire::method::{Close, Code};
 /// Links for logins that clients bring along. Those with keyway's own login are bounded by the rules.
 const MAX_LINKS: usize = 1024;
 const OPTIONAL_BYTES_PER_UPSTREAM: usize = 16 << 20;
+const RECHECK_MARGIN: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -114,7 +115,7 @@ impl Links {
         if let Some(link) = open.get(&key) {
             return Ok(link.clone());
         }
-        if open.len() >= MAX_LINKS && key.upstream.login.as_ref() != Some(&key.login) {
+        if open.len() >= MAX_LINKS && key.is_foreign() {
             return Err(Failure::Unavailable(format!("keyway already has links for {MAX_LINKS} logins")));
         }
         let (sender, requests) = mpsc::unbounded_channel();
@@ -140,6 +141,8 @@ impl Links {
             verifications: Vec::new(),
             inbox: Vec::new(),
             last_request: Instant::now(),
+            logged_in: Instant::now(),
+            recheck: None,
             requests,
             ticks,
         };
@@ -166,6 +169,18 @@ struct Task {
     lanes: Lanes,
     ticks: Interval,
     last_request: Instant,
+    /// When the broker last accepted the login, and the dial that is asking it again.
+    logged_in: Instant,
+    recheck: Option<Recheck>,
+}
+
+type Recheck = Pin<Box<dyn Future<Output = Result<(), DialError>> + Send>>;
+
+impl LinkKey {
+    /// Whether the login is a client's, not keyway's own.
+    fn is_foreign(&self) -> bool {
+        self.upstream.login.as_ref() != Some(&self.login)
+    }
 }
 
 impl Task {
@@ -183,6 +198,7 @@ impl Task {
             let cause = match self.meanwhile(dial).await {
                 Ok((mut socket, limits)) => {
                     self.lanes.connected(limits);
+                    (self.logged_in, self.recheck) = (Instant::now(), None);
                     self.is_connected.store(true, Relaxed);
                     let lost = poll_fn(|cx| self.poll_connection(&mut socket, cx)).await;
                     self.is_connected.store(false, Relaxed);
@@ -271,6 +287,27 @@ impl Task {
         Poll::Ready(false)
     }
 
+    fn idle_limit(&self) -> Duration {
+        if self.key.is_foreign() { LOGIN_LIFETIME } else { IDLE }
+    }
+
+    /// New callers come in on the strength of the link's login, so the broker is asked again whether it holds.
+    fn start_recheck(&mut self, now: Instant) {
+        if self.key.is_foreign()
+            && self.recheck.is_none()
+            && now - self.logged_in > LOGIN_LIFETIME - RECHECK_MARGIN
+        {
+            let LinkKey { upstream, login, vhost } = self.key.clone();
+            self.logged_in = now;
+            self.recheck = Some(Box::pin(async move {
+                let (socket, _) =
+                    dial::greet(&upstream).await?.open_own(&login, &vhost, "login check").await?;
+                socket.close(&Close::new(Code::SUCCESS, "checked")).await;
+                Ok(())
+            }));
+        }
+    }
+
     /// Ends well when the connection is no longer needed, and otherwise with the cause of its loss.
     fn poll_connection(&mut self, socket: &mut Socket, cx: &mut Context<'_>) -> Poll<Result<(), String>> {
         loop {
@@ -279,11 +316,19 @@ impl Task {
                     return Poll::Ready(Err("the broker missed its heartbeats".into()));
                 }
                 if !self.lanes.has_parcels()
-                    && (now - self.last_request > IDLE || self.links.closing.is_cancelled())
+                    && (now - self.last_request > self.idle_limit() || self.links.closing.is_cancelled())
                 {
                     return Poll::Ready(Ok(()));
                 }
                 self.lanes.close_idle(now, socket.output.tail());
+                self.start_recheck(now);
+            }
+            if let Some(Poll::Ready(result)) = self.recheck.as_mut().map(|recheck| recheck.as_mut().poll(cx))
+            {
+                self.recheck = None;
+                if let Err(DialError::Refused(close)) = result {
+                    return Poll::Ready(Err(close.to_string()));
+                }
             }
             self.answer_verifications(Ok(()));
 

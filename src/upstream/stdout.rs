@@ -28,7 +28,10 @@ const OFFER: connection::Tune = connection::Tune { channel_max: 2047, frame_max:
 
 pub fn connect(upstream: &str) -> DuplexStream {
     let (ours, theirs) = tokio::io::duplex(64 << 10);
-    tokio::spawn(serve(Socket::new(theirs), DryRun { upstream: upstream.to_owned(), ..DryRun::default() }));
+    tokio::spawn(serve(
+        Socket::new(Box::new(theirs)),
+        DryRun { upstream: upstream.to_owned(), ..DryRun::default() },
+    ));
     ours
 }
 

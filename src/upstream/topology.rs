@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use amq_protocol::types::parsing::parse_field_table;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::runtime::default_runtime;
+use lapin::tcp::{AsyncTcpStream, RustlsConnector};
 use lapin::types::{FieldTable, ShortString};
 use lapin::uri::{AMQPAuthority, AMQPUri, AMQPUserInfo};
 use lapin::{Channel, Connection, ConnectionProperties, ExchangeKind};
@@ -116,7 +118,16 @@ async fn connect(upstream: &Upstream) -> Result<Option<Connection>, String> {
         let authority = AMQPAuthority { userinfo, host: host.clone(), port: *port };
         let uri = AMQPUri { authority, vhost: upstream.vhost.clone(), ..AMQPUri::default() };
         let properties = ConnectionProperties::default().with_connection_name("keyway declare".into());
-        result = in_time(Connection::connect_uri(uri, properties)).await.map(Some);
+        let runtime = default_runtime().map_err(|error| error.to_string())?;
+        let own_runtime = runtime.clone();
+        let tls = upstream.tls_for(endpoint).cloned().map(RustlsConnector::from);
+        let dial = async move |uri: AMQPUri, _| {
+            let (AMQPAuthority { host, port, .. }, runtime) = (uri.authority, own_runtime.clone());
+            let stream =
+                AsyncTcpStream::connect(&runtime, runtime.to_socket_addrs((host.clone(), port))).await?;
+            Ok(if let Some(tls) = &tls { stream.into_rustls(tls, &host).await? } else { stream })
+        };
+        result = in_time(Connection::connector(uri, runtime, dial, properties)).await.map(Some);
         if result.is_ok() {
             break;
         }

@@ -46,6 +46,7 @@ impl Layout {
 
 /// The flag of both declares.
 const PASSIVE: u8 = 1;
+const EXCLUSIVE: u8 = 4;
 
 impl Command {
     /// `None` for a method of any other kind.
@@ -79,6 +80,28 @@ impl Command {
 
     pub fn is_passive(&self) -> bool {
         matches!(self.id, MethodId::EXCHANGE_DECLARE | MethodId::QUEUE_DECLARE) && self.flags & PASSIVE != 0
+    }
+
+    pub fn make_passive(&mut self) {
+        self.flags |= PASSIVE;
+    }
+
+    /// Whether it makes a queue that lives as long as the connection.
+    pub fn is_exclusive_declare(&self) -> bool {
+        self.id == MethodId::QUEUE_DECLARE && self.flags & (PASSIVE | EXCLUSIVE) == EXCLUSIVE
+    }
+
+    /// The exchange that it is about, or the source of a binding. Empty for the rest.
+    pub fn exchange(&self) -> &[u8] {
+        match self.id {
+            MethodId::EXCHANGE_DECLARE | MethodId::EXCHANGE_DELETE => &self.names[0],
+            _ if self.is_binding() => &self.names[1],
+            _ => &[],
+        }
+    }
+
+    pub fn is_binding(&self) -> bool {
+        self.layout.names == 3
     }
 
     pub fn expects_reply(&self) -> bool {

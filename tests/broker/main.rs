@@ -12,8 +12,11 @@ mod relay;
 mod reload;
 mod returns;
 mod routing;
+mod side_doors;
 #[path = "../support/mod.rs"]
 pub mod support;
+mod tls;
+mod warm;
 
 use support::broker::{brokers, upstreams};
 use support::process::Keyway;

@@ -9,6 +9,7 @@ mod readme;
 mod reload;
 #[path = "../support/mod.rs"]
 pub mod support;
+mod tenants;
 
 const DEMO: &str = include_str!("../../config/demo.toml");
 const ACME: &str = "acme:demo";

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 
 use amq_protocol::frame::{AMQPContentHeader, AMQPFrame, gen_frame, parse_frame};
 pub use amq_protocol::protocol::basic::AMQPMethod as Basic;
@@ -18,6 +19,7 @@ use super::PATIENCE;
 
 pub struct Amqp {
     pub stream: TcpStream,
+    tls: Option<rustls::ClientConnection>,
     input: Vec<u8>,
     pub frame_max: usize,
     pub server_properties: FieldTable,
@@ -30,11 +32,13 @@ pub struct Options {
     pub mechanism: &'static str,
     pub heartbeat: u16,
     pub frame_max: u32,
+    pub name: &'static str,
+    pub tls: Option<Arc<rustls::ClientConfig>>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { vhost: "/", mechanism: "PLAIN", heartbeat: 0, frame_max: 131_072 }
+        Self { vhost: "/", mechanism: "PLAIN", heartbeat: 0, frame_max: 131_072, name: "test", tls: None }
     }
 }
 
@@ -153,6 +157,7 @@ impl Amqp {
         stream.set_nodelay(true).unwrap();
         Self {
             stream,
+            tls: None,
             input: Vec::new(),
             frame_max: 131_072,
             server_properties: FieldTable::default(),
@@ -163,7 +168,11 @@ impl Amqp {
     /// `login` is `user:password`. The error is the server's close.
     pub fn connect(address: SocketAddr, login: &str, options: Options) -> Result<Self, String> {
         let mut peer = Self::over(TcpStream::connect(address).unwrap());
-        peer.write(b"AMQP\0\0\x09\x01");
+        peer.tls = options
+            .tls
+            .clone()
+            .map(|config| rustls::ClientConnection::new(config, "localhost".try_into().unwrap()).unwrap());
+        peer.try_write(b"AMQP\0\0\x09\x01").map_err(|error| error.to_string())?;
         if let Connection::Start(start) = peer.handshake_step()? {
             peer.server_properties = start.server_properties;
         }
@@ -177,7 +186,8 @@ impl Amqp {
             _ => format!("\0{user}\0{password}").into(),
         };
         let capabilities = serde_json::json!({"authentication_failure_close": true, "consumer_cancel_notify": true, "connection.blocked": true});
-        let client_properties = table(serde_json::json!({ "capabilities": capabilities }));
+        let client_properties =
+            table(serde_json::json!({ "capabilities": capabilities, "connection_name": options.name }));
         let (mechanism, locale) = (options.mechanism.into(), "en_US".into());
         let start_ok =
             connection::StartOk { client_properties, mechanism, response: response.into(), locale };
@@ -230,7 +240,17 @@ impl Amqp {
     }
 
     pub fn write(&mut self, bytes: &[u8]) {
-        self.stream.write_all(bytes).unwrap();
+        self.try_write(bytes).unwrap();
+    }
+
+    fn try_write(&mut self, bytes: &[u8]) -> std::io::Result<()> {
+        match &mut self.tls {
+            Some(tls) => {
+                let mut stream = rustls::Stream::new(tls, &mut self.stream);
+                stream.write_all(bytes).and_then(|()| stream.flush())
+            }
+            None => self.stream.write_all(bytes),
+        }
     }
 
     pub fn send(&mut self, channel: u16, method: Class) {
@@ -295,7 +315,11 @@ impl Amqp {
                 continue;
             }
             let mut chunk = [0; 16 << 10];
-            match self.stream.read(&mut chunk) {
+            let read = match &mut self.tls {
+                Some(tls) => rustls::Stream::new(tls, &mut self.stream).read(&mut chunk),
+                None => self.stream.read(&mut chunk),
+            };
+            match read {
                 Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
                     panic!("the peer says nothing")
                 }

@@ -2,6 +2,8 @@
 
 pub mod amqp;
 pub mod broker;
+pub mod node;
+pub mod pki;
 pub mod process;
 pub mod tunnel;
 

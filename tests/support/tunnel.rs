@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
@@ -21,6 +22,7 @@ pub enum Weather {
 struct Shared {
     state: Mutex<(Weather, Vec<TcpStream>)>,
     changed: Condvar,
+    logins: AtomicUsize,
 }
 
 pub struct Tunnel {
@@ -51,6 +53,11 @@ impl Tunnel {
         tunnel
     }
 
+    /// How many times a client has sent its password.
+    pub fn logins(&self) -> usize {
+        self.shared.logins.load(SeqCst)
+    }
+
     pub fn set(&self, weather: Weather) {
         let mut state = self.shared.state.lock().unwrap();
         state.0 = weather;
@@ -67,6 +74,10 @@ impl Drop for Tunnel {
     }
 }
 
+fn is_start_ok(frame: &[u8]) -> bool {
+    matches!(frame, [1, 0, 0, _, _, _, _, 0, 10, 0, 11])
+}
+
 fn pump(mut from: TcpStream, mut to: TcpStream, is_brokers: bool, shared: &Shared) {
     let mut chunk = vec![0; 64 << 10];
     to.set_nodelay(true).unwrap();
@@ -74,6 +85,9 @@ fn pump(mut from: TcpStream, mut to: TcpStream, is_brokers: bool, shared: &Share
         let is_held =
             |state: &mut (Weather, _)| state.0 == Weather::Frozen || (is_brokers && state.0 == Weather::Mute);
         drop(shared.changed.wait_while(shared.state.lock().unwrap(), is_held));
+        shared
+            .logins
+            .fetch_add((!is_brokers && chunk[..count].get(..11).is_some_and(is_start_ok)).into(), SeqCst);
         if to.write_all(&chunk[..count]).is_err() {
             break;
         }

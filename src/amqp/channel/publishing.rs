@@ -68,7 +68,7 @@ struct Admitted<'a> {
 
 impl Channel {
     #[inline]
-    pub(super) fn is_streaming(&self) -> bool {
+    pub fn is_streaming(&self) -> bool {
         matches!(self.arriving, Arriving::Body { sink: Sink::Broker, .. })
     }
 
@@ -127,6 +127,9 @@ impl Channel {
         let lacks_budget = needs_budget && decision.refusal.is_none() && !context.budget.has_room();
         if lacks_budget && !context.must_read_on {
             return Ok(Intake::NeedsBudget);
+        }
+        if let Some(Err(wait)) = context.bucket.as_ref().map(|bucket| bucket.take()) {
+            return Ok(Intake::OverRate(wait));
         }
 
         let sink = verdict.admit(identity, insight, header).and_then(|tally| {

@@ -35,7 +35,7 @@ impl Channel {
     pub fn handle_broker(
         &mut self,
         frame: Frame<'_>,
-        context: &Context,
+        context: &mut Context,
         wires: &mut Wires<'_>,
     ) -> Result<(), Malformed> {
         let left = match (frame.kind, &mut self.departing) {
@@ -64,7 +64,7 @@ impl Channel {
     fn handle_reply(
         &mut self,
         frame: Frame<'_>,
-        context: &Context,
+        context: &mut Context,
         wires: &mut Wires<'_>,
     ) -> Result<(), Malformed> {
         let method = Method::parse(frame.payload())?;
@@ -91,7 +91,7 @@ impl Channel {
     fn handle_rare_reply(
         &mut self,
         method: Method<'_>,
-        context: &Context,
+        context: &mut Context,
         wires: &mut Wires<'_>,
     ) -> Result<bool, Malformed> {
         // What the broker said before this method, the client hears before it.
@@ -126,7 +126,7 @@ impl Channel {
             MethodId::CHANNEL_OPEN_OK | MethodId::CONFIRM_SELECT_OK => {
                 self.awaited_replies = self.awaited_replies.saturating_sub(1);
             }
-            MethodId::QUEUE_DECLARE_OK => self.name_queue(method.leading_name()?),
+            MethodId::QUEUE_DECLARE_OK => self.name_queue(method.leading_name()?, context),
             MethodId::CONSUME_OK => self.name_consumer(method.leading_name()?),
             MethodId::CANCEL => self.forget_consumer(method.leading_name()?),
             _ => {}

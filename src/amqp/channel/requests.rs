@@ -4,12 +4,13 @@ use super::publishing::Arriving;
 use super::{Channel, Fence, Mode};
 use crate::amqp::context::{Context, Wires, close_for_refusal};
 use crate::key::KeyBuf;
-use crate::policy::{Refusal, Ruling, Scratch};
+use crate::policy::{Action, KnownQueues, Refusal, Ruling, Scratch};
 use crate::publish::{Desk, Identity};
 use crate::wire::command::Command;
 use crate::wire::frame::Frame;
 use crate::wire::method::{self, Close, Code, Method, MethodId};
 
+const MAX_GENERATED_QUEUES: usize = 65_536;
 const MAX_CONSUMERS: usize = 65_536;
 /// Only a client that does not wait for its answers has more than one.
 const MAX_OPEN_REQUESTS: usize = 1 << 20;
@@ -26,7 +27,7 @@ impl Channel {
     pub(super) fn handle_request(
         &mut self,
         frame: Frame<'_>,
-        context: &Context,
+        context: &mut Context,
         desk: &mut Desk,
         wires: &mut Wires<'_>,
     ) -> Result<(), Close> {
@@ -48,11 +49,11 @@ impl Channel {
         &mut self,
         frame: Frame<'_>,
         method: Method<'_>,
-        context: &Context,
+        context: &mut Context,
         scratch: &mut Scratch,
         wires: &mut Wires<'_>,
     ) -> Result<(), Close> {
-        if self.home.open_fences() >= MAX_OPEN_REQUESTS {
+        if self.home.open_fences() + self.awaited_queues.len() >= MAX_OPEN_REQUESTS {
             return Err(Close::new(Code::NOT_ALLOWED, "too many requests await their answers"));
         }
         match method.id {
@@ -80,11 +81,10 @@ impl Channel {
             id => {
                 let handled = match Command::parse(method)? {
                     Some(command) => self.handle_command(command, context, scratch, wires),
-                    None => context
-                        .identity
-                        .caller
-                        .permit_unknown(id)
-                        .map(|()| wires.broker.extend_from_slice(frame.bytes)),
+                    None => context.identity.caller.permit_unknown(id).map(|()| {
+                        context.is_reusable = false;
+                        wires.broker.extend_from_slice(frame.bytes);
+                    }),
                 };
                 handled.unwrap_or_else(|refusal| self.refuse(close_for_refusal(&refusal, id)));
                 return Ok(());
@@ -117,12 +117,25 @@ impl Channel {
     fn handle_command(
         &mut self,
         mut command: Command,
-        context: &Context,
+        context: &mut Context,
         scratch: &mut Scratch,
         wires: &mut Wires<'_>,
     ) -> Result<(), Refusal> {
         let Identity { snapshot, caller, .. } = &*context.identity;
-        if let Ruling::Answer(reply) = snapshot.rule_on(caller, &mut command, &self.last_queue, scratch)? {
+        let queues = KnownQueues { generated: &context.generated_queues, last: &self.last_queue };
+        let Ruling { action, reported } = snapshot.rule_on(caller, &mut command, queues, scratch);
+        for (refusal, is_enforced) in [(reported.as_ref(), false), (action.as_ref().err(), true)] {
+            let count = |refusal: &Refusal| {
+                context.insight.count_refused_command(
+                    &caller.name,
+                    command.exchange(),
+                    refusal.reason(),
+                    is_enforced,
+                )
+            };
+            refusal.into_iter().for_each(count);
+        }
+        if let Action::Answer(reply) = action? {
             // The broker's answer to a fence stands in for ours, which so comes in its turn.
             if command.expects_reply() {
                 method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
@@ -131,6 +144,7 @@ impl Channel {
             return Ok(());
         }
         let [queue, tag, _] = &command.names;
+        context.is_reusable &= !command.is_exclusive_declare();
         match command.id {
             MethodId::CONSUME if self.consumers.len() == MAX_CONSUMERS => {
                 return Err(Refusal::Unsupported("a channel can have at most 65536 consumers"));
@@ -138,9 +152,10 @@ impl Channel {
             MethodId::CONSUME => self.consumers.push(Consumer { queue: queue.clone(), tag: tag.clone() }),
             MethodId::QUEUE_DECLARE => {
                 self.last_queue = queue.clone();
-                self.awaited_queues += usize::from(command.expects_reply());
+                self.awaited_queues.extend(command.expects_reply().then_some(queue.is_empty()));
                 self.awaits_last_name = queue.is_empty() && command.expects_reply();
             }
+            MethodId::QUEUE_DELETE => _ = context.generated_queues.remove(queue),
             _ => {}
         }
         command.put(wires.broker, self.number);
@@ -148,11 +163,18 @@ impl Channel {
     }
 
     /// From a `queue.declare-ok`.
-    pub(super) fn name_queue(&mut self, name: &[u8]) {
-        self.awaited_queues = self.awaited_queues.saturating_sub(1);
-        if self.awaited_queues == 0 && std::mem::take(&mut self.awaits_last_name) {
+    pub(super) fn name_queue(&mut self, name: &[u8], context: &mut Context) {
+        if self.awaited_queues.pop_front() != Some(true) {
+            return;
+        }
+        if self.awaited_queues.is_empty() && std::mem::take(&mut self.awaits_last_name) {
             self.last_queue = name.into();
         }
+        // Queues that went away by themselves are never struck off, so the set starts afresh when it is full.
+        if context.generated_queues.len() == MAX_GENERATED_QUEUES {
+            context.generated_queues.clear();
+        }
+        context.generated_queues.insert(name.into());
     }
 
     pub(super) fn name_consumer(&mut self, tag: &[u8]) {
@@ -170,10 +192,10 @@ impl Channel {
 
     /// After a reload: closes the channel if it consumes from a queue that is no longer granted.
     pub fn review_consumers(&mut self, context: &Context, scratch: &mut Scratch) {
-        let caller = &context.identity.caller;
-        if let Err(refusal) =
-            self.consumers.iter().try_for_each(|consumer| caller.permit_queue(&consumer.queue, scratch))
-        {
+        let Identity { snapshot, caller, .. } = &*context.identity;
+        if let Err(refusal) = self.consumers.iter().try_for_each(|consumer| {
+            snapshot.permit_consumer(caller, &consumer.queue, &context.generated_queues, scratch)
+        }) {
             self.refuse(close_for_refusal(&refusal, MethodId::CONSUME));
         }
     }
