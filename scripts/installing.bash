@@ -5,6 +5,8 @@ tools=$root/.tools
 
 has() { command -v "$1" >/dev/null; }
 
+find_conda() { command -v micromamba || command -v mamba || command -v conda; }
+
 fail() {
   echo "$1" >&2
   exit 1
@@ -16,7 +18,7 @@ install_program() {
   local conda from_conda from_debian
   read -ra from_conda <<<"$3"
   read -ra from_debian <<<"$4"
-  if conda=$(command -v micromamba || command -v mamba || command -v conda); then
+  if conda=$(find_conda); then
     echo "Installing $3 from conda-forge into $2" >&2
     rm -rf "$2"
     "$conda" create --yes --quiet --prefix "$2" --override-channels --channel conda-forge "${from_conda[@]}" >&2

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::Program;
+use crate::support::amqp::{Basic, Class, basic, message, queue};
 use crate::support::broker::{brokers, url};
 use crate::support::process::Keyway;
 
@@ -38,4 +39,58 @@ fn check_celery(keyway: &Keyway, url: &str) {
 fn tasks_results_and_pings_pass_an_observer() {
     let keyway = Keyway::observing(&url(brokers()[0].0));
     check_celery(&keyway, &url(keyway.amqp));
+}
+
+const SHOP: &str = "shop:s3";
+
+/// keyway with the example's rules, before the second broker.
+fn with_example_rules() -> Keyway {
+    let rules = include_str!("../../config/examples/celery.toml")
+        .replace("rabbit:5672", &brokers()[1].0.to_string())
+        .replace("${RABBIT_PASSWORD}", "${file:broker}")
+        .replace("${SHOP_SECRET}", "${file:shop}");
+    Keyway::start_with_files(&[("rules.toml", &rules), ("broker", "broker-password"), ("shop", "s3")])
+}
+
+#[test]
+fn the_examples_grants_are_enough_for_tasks_results_and_pings() {
+    let keyway = with_example_rules();
+    check_celery(&keyway, &format!("amqp://{SHOP}@{}/%2F", keyway.amqp));
+}
+
+#[test]
+fn the_examples_tenant_cannot_reach_a_foreign_queue() {
+    const FOREIGN: &str = "billing.invoices";
+    let mut owner = brokers()[1].with_queue(FOREIGN, "#").confirming();
+    owner.publish([message("", FOREIGN, "private")]);
+    assert_eq!(owner.confirms(1..=1).acked(), [1]);
+
+    let keyway = with_example_rules();
+    let mut shop = keyway.client(SHOP);
+    shop.declare_queue("own", json!({})).unwrap();
+    let get = basic::Get { queue: FOREIGN.into(), no_ack: true };
+    let purge = queue::Purge { queue: FOREIGN.into(), nowait: false };
+    let delete = queue::Delete { queue: FOREIGN.into(), ..Default::default() };
+    let dead_letters = json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": FOREIGN});
+    for (what, refusal) in [
+        ("declare", shop.declare_queue(FOREIGN, json!({})).err()),
+        ("consume", shop.consume(FOREIGN).err()),
+        ("get", shop.call(Class::Basic(Basic::Get(get))).err()),
+        ("purge", shop.call(Class::Queue(queue::AMQPMethod::Purge(purge))).err()),
+        ("delete", shop.call(Class::Queue(queue::AMQPMethod::Delete(delete))).err()),
+        ("bind it", shop.bind(FOREIGN, "celery", "celery").err()),
+        ("bind to its exchange", shop.bind("own", FOREIGN, "#").err()),
+        ("dead-letter", shop.declare_queue("leaky", dead_letters).err()),
+    ] {
+        assert!(refusal.as_ref().is_some_and(|text| text.starts_with("403 ")), "{what}: {refusal:?}");
+    }
+    for publish in [
+        message("", FOREIGN, "direct"),
+        message(FOREIGN, "any", "through its exchange"),
+        message("", "own", "as a copy").with_headers(json!({"CC": [FOREIGN]})),
+    ] {
+        shop.publish([publish.clone()]);
+        assert!(shop.refusal().starts_with("403 "), "{}", publish.text());
+    }
+    assert_eq!(owner.drain_bodies(FOREIGN), ["private"]);
 }
