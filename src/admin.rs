@@ -24,10 +24,11 @@ pub struct Admin {
 
 impl Admin {
     pub async fn serve(self: Arc<Self>, stream: Stream, peer: IpAddr) {
-        server::serve(stream, |request| self.answer(request, peer), std::future::pending()).await;
+        server::serve(stream, move |request| self.clone().answer(request, peer), std::future::pending())
+            .await;
     }
 
-    async fn answer(&self, request: Request<Incoming>, peer: IpAddr) -> Response {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: IpAddr) -> Response {
         let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
         match request.uri().path() {
             "/healthz" if is_read => text(StatusCode::OK, "ok"),

@@ -1,24 +1,33 @@
 //! The HTTP publish API.
 
+mod batch;
+mod body;
 mod credentials;
+mod draft;
+mod management;
 mod problem;
-mod publish;
-mod request;
+mod send;
 pub mod server;
+mod single;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
+use http_body_util::Either;
 use hyper::body::Incoming;
-use hyper::{Method, Request};
+use hyper::{Method, Request, StatusCode};
 
 use crate::net::tls::Stream;
 use crate::publish::Hub;
 use credentials::Remembered;
 use problem::Problem;
-use server::Response;
+use server::respond;
 
 pub use credentials::Credentials;
+
+const OPENAPI: &str = include_str!("http/openapi.json");
+
+type Response = hyper::Response<Either<server::Whole, batch::ResultLines>>;
 
 /// What the requests of one connection share.
 struct Connection {
@@ -28,18 +37,28 @@ struct Connection {
 }
 
 pub async fn serve(hub: Arc<Hub>, stream: Stream, peer: SocketAddr) {
-    let connection = Connection { hub, peer: peer.ip(), remembered: Mutex::default() };
-    let answer = |request| async { route(&connection, request).await.unwrap_or_else(Problem::into_response) };
-    server::serve(stream, answer, connection.hub.closing()).await;
+    let connection = Arc::new(Connection { hub: hub.clone(), peer: peer.ip(), remembered: Mutex::default() });
+    server::serve(stream, move |request| route(connection.clone(), request), hub.closing()).await;
 }
 
-async fn route(connection: &Connection, request: Request<Incoming>) -> Result<Response, Problem> {
+async fn route(connection: Arc<Connection>, request: Request<Incoming>) -> Response {
     let (head, body) = request.into_parts();
-    let Some(path) = head.uri.path().strip_prefix("/v1/publish/") else {
-        return Err(Problem::no_such_path());
+    let (path, is_post) = (head.uri.path(), head.method == Method::POST);
+    let result = if let Some(target) = path.strip_prefix("/v1/publish/").filter(|_| is_post) {
+        single::publish(&connection, target, &head, body).await
+    } else if path == "/v1/batch" && is_post {
+        match Box::pin(batch::publish(connection, head, body)).await {
+            Ok(response) => return response.map(Either::Right),
+            Err(problem) => Err(problem),
+        }
+    } else if let Some(target) = management::target(path).filter(|_| is_post) {
+        Ok(Box::pin(management::publish(&connection, target, &head, body)).await)
+    } else if path == "/openapi.json" && matches!(head.method, Method::GET | Method::HEAD) {
+        Ok(respond(StatusCode::OK, "application/json", OPENAPI))
+    } else if path.starts_with("/v1/publish/") || path == "/v1/batch" || management::target(path).is_some() {
+        Err(Problem::only_post())
+    } else {
+        Err(Problem::no_such_path())
     };
-    if head.method != Method::POST {
-        return Err(Problem::only_post());
-    }
-    publish::publish(connection, path, &head, body).await
+    result.unwrap_or_else(Problem::into_response).map(Either::Left)
 }

@@ -30,6 +30,8 @@ pub struct Desk {
     insight: Weak<Insight>,
     pub judge: Judge,
     pub rewriter: Rewriter,
+    /// For a content header that did not arrive as one.
+    pub header: Vec<u8>,
 }
 
 impl Desk {
@@ -42,6 +44,7 @@ impl Desk {
                 insight: Arc::downgrade(insight),
                 judge: Judge::new(insight),
                 rewriter: Rewriter::default(),
+                header: Vec::new(),
             });
             desk.judge.begin_batch(insight);
             work(desk)

@@ -8,6 +8,7 @@ use proptest::test_runner::RngSeed;
 use crate::config::{Config, ConfigError, Sources};
 use crate::policy::Snapshot;
 use crate::wire::content::{Properties, Property};
+use crate::wire::json::OwnedTable;
 
 /// The same cases on every run.
 pub fn seeded(cases: u32) -> ProptestConfig {
@@ -47,8 +48,7 @@ pub fn compile(rules: &str) -> Result<Snapshot, ConfigError> {
 
 /// The content header of an empty message with these headers.
 pub fn header_with(headers: &serde_json::Value) -> Vec<u8> {
-    let (mut table, mut payload) = (Vec::new(), Vec::new());
-    crate::wire::json::put_entries(&mut table, headers.as_object().unwrap()).unwrap();
+    let (OwnedTable(table), mut payload) = (serde_json::from_value(headers.clone()).unwrap(), Vec::new());
     let mut properties = Properties::default();
     properties.set(Property::Headers, &table);
     properties.put(&mut payload, 0);

@@ -29,7 +29,8 @@ pub fn leave_the_proxies_a_core() {
 }
 
 pub struct Proxy {
-    pub address: SocketAddr,
+    pub amqp: SocketAddr,
+    pub http: SocketAddr,
     child: Child,
     _config: NamedTempFile,
 }
@@ -43,16 +44,34 @@ impl Proxy {
              listen amqp\n mode tcp\n timeout connect 5s\n timeout client 1m\n timeout server 1m\n \
              bind {address}\n server sink {sink}\n"
         );
-        Self::start(Command::new("haproxy").args(["-db", "-f"]), &config, address)
+        Self::start(Command::new("haproxy").args(["-db", "-f"]), &config, [address; 2])
+    }
+
+    /// One process that answers 204 to everything.
+    pub fn nginx() -> Self {
+        let (address, temporary) = (free_address(), std::env::temp_dir());
+        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path {}/nginx-bench;", temporary.display()));
+        let config = format!(
+            "daemon off; master_process off; pid /dev/null; events {{}}\n\
+             http {{ access_log off; keepalive_requests 1000000000; {} server {{ listen {address}; return 204; }} }}",
+            paths.concat()
+        );
+        Self::start(Command::new("nginx").args(["-e", "stderr", "-c"]), &config, [address; 2])
     }
 
     pub fn keyway(rules: &str) -> Self {
-        let (address, mut command) = (free_address(), Command::new(env!("CARGO_BIN_EXE_keyway")));
-        command.args(["run", "--log-level=error", "--http=127.0.0.1:0", "--admin=127.0.0.1:0"]);
-        Self::start(command.arg(format!("--amqp={address}")).arg("--config"), rules, address)
+        let (addresses @ [amqp, http], mut command) =
+            ([(); 2].map(|()| free_address()), Command::new(env!("CARGO_BIN_EXE_keyway")));
+        command.args(["run", "--log-level=error", "--admin=127.0.0.1:0"]);
+        Self::start(
+            command.args([format!("--amqp={amqp}"), format!("--http={http}")]).arg("--config"),
+            rules,
+            addresses,
+        )
     }
 
-    fn start(command: &mut Command, config: &str, address: SocketAddr) -> Self {
+    fn start(command: &mut Command, config: &str, [amqp, http]: [SocketAddr; 2]) -> Self {
         let file = NamedTempFile::new().unwrap();
         fs::write(&file, config).unwrap();
         move_to(CORES[0]);
@@ -61,10 +80,10 @@ impl Proxy {
         let child = child.unwrap_or_else(|error| {
             panic!("cannot run {:?}; is it installed? {error}", command.get_program())
         });
-        let proxy = Self { address, child, _config: file };
+        let proxy = Self { amqp, http, child, _config: file };
         let is_up = (0..500).any(|_| {
             std::thread::sleep(Duration::from_millis(20));
-            TcpStream::connect(address).is_ok()
+            TcpStream::connect(http).is_ok()
         });
         assert!(is_up, "{:?} did not start", command.get_program());
         proxy

@@ -48,7 +48,7 @@ impl Explain {
             tenant: self.tenant,
             exchange,
             routing_key,
-            headers: Some(self.header.into_iter().collect()),
+            headers: serde_json::from_value(self.header.into_iter().collect())?,
         };
         describe(&snapshot.explain(&question, &mut Scratch::default())?, &mut io::stdout())?;
         Ok(ExitCode::SUCCESS)

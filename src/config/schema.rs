@@ -12,8 +12,9 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use toml::Spanned;
 
-use super::topology::{Arguments, Topology};
+use super::topology::Topology;
 use crate::key::normalize::Step;
+use crate::wire::json::OwnedTable;
 
 pub type Text = Spanned<String>;
 pub type Named<T> = BTreeMap<Text, T>;
@@ -237,7 +238,7 @@ pub enum Mode {
 #[serde(deny_unknown_fields)]
 pub struct Binding {
     pub key: Option<Text>,
-    pub headers: Option<Spanned<Arguments>>,
+    pub headers: Option<Spanned<OwnedTable>>,
     #[serde(default)]
     pub present: Vec<Text>,
     pub to: Spanned<Destination>,

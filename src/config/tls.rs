@@ -47,7 +47,7 @@ impl Loader<'_> {
             usual(ServerConfig::builder_with_provider).with_no_client_auth().with_single_cert(chain, key);
         let amqp = self.problems.check(&section.key, amqp.map_err(mismatch))?;
         let mut http = amqp.clone();
-        http.alpn_protocols = vec![b"http/1.1".to_vec()];
+        http.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Some(ListenerTls { amqp: amqp.into(), http: http.into() })
     }
 

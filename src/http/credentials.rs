@@ -54,7 +54,7 @@ impl Connection {
     pub(super) async fn authenticate(
         &self,
         headers: &HeaderMap,
-        vhost: Option<String>,
+        vhost: &Option<String>,
     ) -> Result<Arc<Identity>, Problem> {
         let authenticated = async {
             let identity = self.identify(headers, vhost)?;
@@ -68,18 +68,36 @@ impl Connection {
         let authenticated: Result<_, Problem> = authenticated.await;
         if headers.contains_key(AUTHORIZATION) && authenticated.as_ref().is_err_and(Problem::is_failed_login)
         {
-            self.hub.throttle.after_failure(self.peer).await;
+            Box::pin(self.hub.throttle.after_failure(self.peer)).await;
         }
         authenticated
     }
 
-    fn identify(&self, headers: &HeaderMap, vhost: Option<String>) -> Result<Arc<Identity>, Problem> {
+    pub(super) fn is_current(&self, identity: &Identity) -> bool {
+        Arc::ptr_eq(&identity.snapshot, &self.hub.rules())
+    }
+
+    /// The same caller, under the rules that have come since it was authenticated.
+    pub(super) async fn current(
+        &self,
+        identity: Arc<Identity>,
+        headers: &HeaderMap,
+        vhost: &Option<String>,
+    ) -> Result<Arc<Identity>, Problem> {
+        if self.is_current(&identity) {
+            Ok(identity)
+        } else {
+            Box::pin(self.authenticate(headers, vhost)).await
+        }
+    }
+
+    fn identify(&self, headers: &HeaderMap, vhost: &Option<String>) -> Result<Arc<Identity>, Problem> {
         let header = headers.get(AUTHORIZATION).ok_or_else(Problem::no_credentials)?;
         let mut remembered = self.remembered();
         if let Some((known, known_vhost, identity)) = &remembered.last
             && bool::from(known.as_bytes().ct_eq(header.as_bytes()))
-            && *known_vhost == vhost
-            && Arc::ptr_eq(&identity.snapshot, &self.hub.rules())
+            && known_vhost == vhost
+            && self.is_current(identity)
         {
             return Ok(identity.clone());
         }
@@ -90,7 +108,7 @@ impl Connection {
         let identity = Arc::new(identity?.in_vhost(vhost.clone())?);
         // A copy, since the request's own value keeps the whole read buffer alive.
         let header = HeaderValue::from_bytes(header.as_bytes()).map_err(|_| Problem::no_credentials())?;
-        remembered.last = Some((header, vhost, identity.clone()));
+        remembered.last = Some((header, vhost.clone(), identity.clone()));
         Ok(identity)
     }
 }

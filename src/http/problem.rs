@@ -14,9 +14,9 @@ use crate::wire::method::Code;
 
 #[derive(Debug)]
 pub struct Problem {
-    status: StatusCode,
-    code: &'static str,
-    detail: String,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub detail: String,
     retry_seconds: Option<u64>,
 }
 
@@ -35,7 +35,11 @@ impl Problem {
     }
 
     pub fn no_such_path() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "not_found", "publish with POST /v1/publish/{exchange}/{key}")
+        Self::new(
+            StatusCode::NOT_FOUND,
+            "not_found",
+            "publish with POST /v1/publish/{exchange}/{key}; /openapi.json describes the rest",
+        )
     }
 
     pub fn only_post() -> Self {
@@ -52,6 +56,18 @@ impl Problem {
 
     pub fn unavailable(detail: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail)
+    }
+
+    pub fn buffer_full() -> Self {
+        Self::unavailable("keyway holds max_buffered_bytes of messages already")
+    }
+
+    pub fn too_long(limit: usize) -> Self {
+        Self::of_reason(Reason::TooLarge, format!("the JSON for one message is longer than {limit} bytes"))
+    }
+
+    fn no_vhost(detail: impl Display) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "no_vhost", detail)
     }
 
     pub fn unknown(detail: impl Display) -> Self {
@@ -79,7 +95,7 @@ impl Problem {
                 Self::unavailable(format!("the broker turned down keyway's own login: {failure}"))
             }
             Failure::Login(close) if close.is(Code::ACCESS_REFUSED) => Self::unauthorized(failure),
-            Failure::Login(_) => Self::of_reason(Reason::Forbidden, failure),
+            Failure::Login(_) => Self::no_vhost(failure),
             Failure::Refused(close) if close.is(Code::ACCESS_REFUSED) => {
                 Self::of_reason(Reason::Forbidden, failure)
             }
@@ -97,10 +113,21 @@ impl Problem {
         self.status == StatusCode::UNAUTHORIZED
     }
 
+    pub fn line(&self) -> String {
+        let Self { status, code, detail, .. } = self;
+        format!(
+            "{}\n",
+            json!({"title": status.canonical_reason(), "status": status.as_u16(), "code": code, "detail": detail})
+        )
+    }
+
     pub fn into_response(self) -> Response {
-        let Self { status, code, detail, retry_seconds } = self;
-        let body = json!({"title": status.canonical_reason(), "status": status.as_u16(), "code": code, "detail": detail});
-        let mut response = respond(status, "application/problem+json", format!("{body}\n"));
+        self.with_hints(respond(self.status, "application/problem+json", self.line()))
+    }
+
+    /// Adds the headers that tell a client what to do next.
+    pub fn with_hints(&self, mut response: Response) -> Response {
+        let (status, retry_seconds) = (response.status(), self.retry_seconds);
         let hint = match status {
             StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Basic realm=\"keyway\"")),
             StatusCode::METHOD_NOT_ALLOWED => Some((ALLOW, "POST")),
@@ -123,7 +150,7 @@ impl From<Refusal> for Problem {
 impl From<LoginError> for Problem {
     fn from(error: LoginError) -> Self {
         match error {
-            LoginError::Vhost { .. } => Self::of_reason(Reason::Forbidden, error),
+            LoginError::Vhost { .. } => Self::no_vhost(error),
             LoginError::Unknown | LoginError::RemoteGuest | LoginError::Name(_) => Self::unauthorized(error),
         }
     }

@@ -1,46 +1,70 @@
-//! HTTP on one socket, for the publish API and the admin listener alike.
+//! HTTP/1.1 and HTTP/2 on one socket, for the publish API and the admin listener alike.
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http_body_util::Full;
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
 
 use crate::net::tls::Stream;
 
-/// For a request's head, and so also for an idle connection.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
+/// For the head of a connection's first request.
+const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// For each later head, and so also for an idle connection. HTTP/2 is pinged this often instead.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_STREAMS: u32 = 256;
 
-pub type Response = hyper::Response<Full<Bytes>>;
+pub type Whole = Full<Bytes>;
+pub type Response = hyper::Response<Whole>;
 
-/// Once `closing` is ready, the request under way is answered and the connection closed.
-pub async fn serve<F: Future<Output = Response>>(
+/// Once `closing` is ready, the requests under way are answered and the connection is closed.
+pub async fn serve<F, B>(
     stream: Stream,
     answer: impl Fn(Request<Incoming>) -> F,
     closing: impl Future<Output = ()>,
-) {
+) where
+    F: Future<Output = hyper::Response<B>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+{
+    let has_asked = AtomicBool::new(false);
     let service = service_fn(|request| {
-        let response = answer(request);
-        async { Ok::<_, Infallible>(response.await) }
+        has_asked.store(true, Relaxed);
+        answer(request).map(Ok::<_, Infallible>)
     });
-    let mut builder = http1::Builder::new();
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    // One buffer for a reply's head and body is cheaper than a vectored write, for bodies as small as ours.
     builder
+        .http1()
         .timer(TokioTimer::new())
-        .header_read_timeout(HEAD_TIMEOUT)
+        .header_read_timeout(IDLE_TIMEOUT)
         .max_buf_size(MAX_HEAD_BYTES)
-        .half_close(true);
+        .half_close(true)
+        .writev(false);
+    let mut http2 = builder.http2();
+    http2.timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
+    http2.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32);
+
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let stays_silent = async {
+        tokio::time::sleep(FIRST_HEAD_TIMEOUT).await;
+        if has_asked.load(Relaxed) {
+            std::future::pending().await
+        }
+    };
     let result = tokio::select! {
         biased;
         result = connection.as_mut() => result,
+        () = stays_silent => return,
         () = closing => {
             connection.as_mut().graceful_shutdown();
             connection.await
@@ -52,7 +76,11 @@ pub async fn serve<F: Future<Output = Response>>(
 }
 
 pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
+    respond_with(status, content_type, Full::new(body.into()))
+}
+
+pub fn respond_with<B>(status: StatusCode, content_type: &'static str, body: B) -> hyper::Response<B> {
+    let mut response = hyper::Response::new(body);
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response

@@ -1,12 +1,11 @@
 //! A decision in words, for a message that is described in JSON.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 use super::{Decision, Delivery, Note, Scratch, Snapshot};
 use crate::key::text;
 use crate::wire::content::{ContentHeader, Properties, Property};
-use crate::wire::json;
+use crate::wire::json::OwnedTable;
 use crate::wire::method::Address;
 
 #[derive(Debug, Deserialize)]
@@ -14,7 +13,7 @@ pub struct Question {
     pub tenant: Option<String>,
     pub exchange: String,
     pub routing_key: String,
-    pub headers: Option<Map<String, Value>>,
+    pub headers: Option<OwnedTable>,
 }
 
 #[derive(Debug, Serialize)]
@@ -58,13 +57,8 @@ impl Snapshot {
     /// The error says what is wrong with the question.
     pub fn explain(&self, question: &Question, scratch: &mut Scratch) -> Result<Explanation, String> {
         let caller = self.caller_or_only(question.tenant.as_deref())?;
-        let (mut table, mut payload, mut properties) = (Vec::new(), Vec::new(), Properties::default());
-        question
-            .headers
-            .iter()
-            .try_for_each(|headers| json::put_entries(&mut table, headers))
-            .map_err(|error| error.to_string())?;
-        properties.set(Property::Headers, &table);
+        let (mut payload, mut properties) = (Vec::new(), Properties::default());
+        question.headers.iter().for_each(|headers| properties.set(Property::Headers, &headers.0));
         properties.put(&mut payload, 0);
         let header = ContentHeader::parse(&payload).map_err(|error| error.to_string())?;
         let address =

@@ -21,6 +21,8 @@ pub enum Refusal {
     HeaderTooLarge { size: usize, limit: usize },
     #[error("user_id property set to '{claimed}' but authenticated user was '{login}'")]
     ForgedUser { claimed: String, login: String },
+    #[error("invalid expiration '{0}': give whole milliseconds, of at most ten years")]
+    Expiration(String),
     #[error("invalid message: {0}")]
     Invalid(String),
     #[error("the tenant is over its rate; retry in {0:.1?}")]
@@ -51,7 +53,7 @@ impl Refusal {
             Self::Contract { .. } => Reason::Contract,
             Self::KeyTooLong(_) => Reason::BadKey,
             Self::TooLarge { .. } | Self::HeaderTooLarge { .. } => Reason::TooLarge,
-            Self::ForgedUser { .. } | Self::Invalid(_) => Reason::BadMessage,
+            Self::ForgedUser { .. } | Self::Expiration(_) | Self::Invalid(_) => Reason::BadMessage,
             Self::RateLimited(_) => Reason::RateLimited,
             Self::NoExchange(_) => Reason::NoExchange,
             Self::Unsupported(_) | Self::LocalExchange { .. } => Reason::Unsupported,

@@ -102,10 +102,7 @@ pub fn vet_for_link(
     if let Some(expiration) = properties.get(Property::Expiration) {
         let millis = str::from_utf8(expiration).ok().and_then(|text| text.parse::<i64>().ok());
         if !millis.is_some_and(|millis| (0..=MAX_EXPIRATION_MILLIS).contains(&millis)) {
-            let found = text(expiration);
-            return Err(Refusal::Invalid(format!(
-                "expiration '{found}' is not milliseconds, of at most ten years"
-            )));
+            return Err(Refusal::Expiration(text(expiration)));
         }
     }
     if properties.get(Property::ReplyTo) == Some(crate::key::REPLY_QUEUE) {

@@ -36,6 +36,7 @@ pub struct Lanes {
     connection: Option<Tune>,
     /// Why nothing can be sent, for the parcels that time out meanwhile.
     obstacle: Option<String>,
+    has_new_parcels: bool,
     outcomes: Outcomes,
 }
 
@@ -112,6 +113,7 @@ impl Lanes {
             runnable,
             connection: None,
             obstacle: None,
+            has_new_parcels: false,
             outcomes: Outcomes(metrics),
         }
     }
@@ -120,7 +122,13 @@ impl Lanes {
         !self.unassigned.is_empty() || self.lanes.iter().flatten().any(|lane| !lane.is_empty())
     }
 
+    /// Whether [`Lanes::write`] has parcels that it has not seen.
+    pub fn has_new_parcels(&self) -> bool {
+        self.has_new_parcels
+    }
+
     pub fn accept(&mut self, parcel: Parcel, now: Instant) {
+        self.has_new_parcels = true;
         let deadline = now + parcel.timeout;
         self.unassigned.push_back(Pending { parcel, deadline, was_sent: false, was_returned: false });
     }
@@ -200,6 +208,7 @@ impl Lanes {
 
     /// Appends what can be sent, until `out` has grown by about `room` bytes.
     pub fn write(&mut self, now: Instant, out: &mut Vec<u8>, room: usize) {
+        self.has_new_parcels = false;
         let Some(Tune { channel_max, frame_max, .. }) = self.connection else { return };
         if self.obstacle.is_some() {
             return;

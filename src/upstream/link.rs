@@ -143,6 +143,7 @@ impl Links {
             last_request: Instant::now(),
             logged_in: Instant::now(),
             recheck: None,
+            has_yielded: false,
             requests,
             ticks,
         };
@@ -172,6 +173,7 @@ struct Task {
     /// When the broker last accepted the login, and the dial that is asking it again.
     logged_in: Instant,
     recheck: Option<Recheck>,
+    has_yielded: bool,
 }
 
 type Recheck = Pin<Box<dyn Future<Output = Result<(), DialError>> + Send>>;
@@ -331,6 +333,12 @@ impl Task {
                 }
             }
             self.answer_verifications(Ok(()));
+            // The tasks that are ready have their turn first, so that one write carries all their parcels.
+            self.has_yielded = self.lanes.has_new_parcels() && !self.has_yielded;
+            if self.has_yielded {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
 
             let has_read = socket.poll_fill(cx).map_err(|error| error.to_string())?.is_ready();
             match self.lanes.read(socket.input.pending(), socket.output.tail()) {

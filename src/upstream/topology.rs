@@ -14,10 +14,11 @@ use lapin::uri::{AMQPAuthority, AMQPUri, AMQPUserInfo};
 use lapin::{Channel, Connection, ConnectionProperties, ExchangeKind};
 use tokio::time::timeout;
 
-use crate::config::topology::{Arguments, Binding, DestinationType, Exchange, Queue, Topology};
+use crate::config::topology::{Binding, DestinationType, Exchange, Queue, Topology};
 use crate::config::{Endpoint, Upstream};
 use crate::insight::Insight;
 use crate::policy::Snapshot;
+use crate::wire::json::OwnedTable;
 
 /// For connecting, and for each item.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -188,7 +189,7 @@ impl Item<'_> {
     }
 }
 
-fn table(arguments: &Arguments) -> std::io::Result<FieldTable> {
+fn table(arguments: &OwnedTable) -> std::io::Result<FieldTable> {
     let entries = arguments.table().0;
     let sized = [&(entries.len() as u32).to_be_bytes(), entries].concat();
     parse_field_table(&sized[..])

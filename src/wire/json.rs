@@ -1,11 +1,14 @@
 //! Field tables and properties as JSON, spelled as RabbitMQ's management API spells them.
 
-use serde_json::{Map, Value as Json};
+mod encode;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value as Json;
 
 use super::content::{Properties, Property};
-use super::reader::{put_short_string, put_sized};
-use super::table::{MAX_DEPTH, Table, Value};
-use super::{MAX_SHORT_STRING, Malformed};
+use super::table::{Table, Value};
+
+pub use encode::{OwnedTable, Text};
 
 /// What a line of JSON Lines holds, without a byte order mark or white space. `None` for a blank line.
 pub fn line_content(line: &[u8]) -> Option<&[u8]> {
@@ -13,45 +16,13 @@ pub fn line_content(line: &[u8]) -> Option<&[u8]> {
         .filter(|content| !content.is_empty())
 }
 
-/// Appends an object's members as the entries of a table.
-pub fn put_entries(out: &mut Vec<u8>, object: &Map<String, Json>) -> Result<(), Malformed> {
-    put_members(out, object, 1)
-}
-
-fn put_members(out: &mut Vec<u8>, object: &Map<String, Json>, depth: usize) -> Result<(), Malformed> {
-    object.iter().try_for_each(|(name, value)| {
-        if name.len() > MAX_SHORT_STRING {
-            return Err(Malformed("a header's name is longer than 255 bytes"));
-        }
-        put_short_string(out, name.as_bytes());
-        put_value(out, value, depth)
-    })
-}
-
-fn put_value(out: &mut Vec<u8>, value: &Json, depth: usize) -> Result<(), Malformed> {
-    let mut put = |letter, bytes: &[u8]| Value { letter, bytes }.put(out);
-    match value {
-        Json::Null => put(b'V', &[]),
-        Json::Bool(flag) => put(b't', &[u8::from(*flag)]),
-        Json::String(text) => put(b'S', text.as_bytes()),
-        Json::Number(number) => match (number.as_i64(), number.as_f64()) {
-            (Some(integer), _) => put(b'l', &integer.to_be_bytes()),
-            (None, Some(float)) if number.is_f64() => put(b'd', &float.to_be_bytes()),
-            _ => return Err(Malformed("an integer does not fit in 64 signed bits")),
-        },
-        Json::Array(_) | Json::Object(_) if depth > MAX_DEPTH => {
-            return Err(Malformed("tables nest more than 64 deep"));
-        }
-        Json::Array(elements) => {
-            out.push(b'A');
-            put_sized(out, |out| elements.iter().try_for_each(|element| put_value(out, element, depth + 1)))?;
-        }
-        Json::Object(object) => {
-            out.push(b'F');
-            put_sized(out, |out| put_members(out, object, depth + 1))?;
-        }
+/// Line breaks, as the `base64` command writes them, are skipped.
+pub fn decode_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
+    if text.contains('\n') {
+        BASE64_STANDARD.decode(text.replace(['\r', '\n'], ""))
+    } else {
+        BASE64_STANDARD.decode(text)
     }
-    Ok(())
 }
 
 /// The table in `properties` must have passed [`Table::validate`], which bounds the recursion.
@@ -94,8 +65,7 @@ mod tests {
     #[test]
     fn json_survives_the_trip_through_a_table() {
         let headers = json!({"s": "é", "i": -4, "d": 1.0, "t": true, "v": null, "a": [1, {"x": "y"}]});
-        let mut table = Vec::new();
-        put_entries(&mut table, headers.as_object().unwrap()).unwrap();
+        let OwnedTable(table) = serde_json::from_value(headers.clone()).unwrap();
         assert_eq!(Table(&table).validate(), Ok(()));
         let mut properties = Properties::default();
         properties.set(Property::Headers, &table);

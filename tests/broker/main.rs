@@ -6,6 +6,7 @@ mod declare;
 mod end_to_end;
 mod http;
 mod links;
+mod management;
 mod migration;
 mod mirrors;
 mod relay;

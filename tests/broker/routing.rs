@@ -16,7 +16,7 @@ fn key(random: &mut Rng, words: &[&str]) -> String {
 }
 
 fn headers(random: &mut Rng) -> Map<String, Value> {
-    let values = [json!(1), json!(1.0), json!("1"), json!(true), json!(null), json!([1]), json!({"k": "v"})];
+    let values = [json!(1), json!(1.5), json!("1"), json!(true), json!(null), json!([1]), json!({"k": "v"})];
     let header =
         |_| (random.choice(["p", "q", "x-r"]).unwrap().into(), random.choice(&values).unwrap().clone());
     (0..3).map(header).collect::<Map<_, _>>().into_iter().filter(|_| random.bool()).collect()

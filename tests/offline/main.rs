@@ -2,10 +2,11 @@
 
 mod bad_input;
 mod conformance;
+mod docs;
 mod examples;
+mod http;
 mod import;
 mod metrics;
-mod readme;
 mod reload;
 #[path = "../support/mod.rs"]
 pub mod support;

@@ -3,6 +3,7 @@
 pub mod amqp;
 pub mod broker;
 pub mod node;
+pub mod openapi;
 pub mod pki;
 pub mod process;
 pub mod tunnel;

@@ -25,6 +25,7 @@ pub struct Keyway {
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
+    pub content_type: String,
     pub body: String,
 }
 
@@ -37,6 +38,10 @@ impl Reply {
     pub fn problem(&self) -> String {
         format!("{} {}", self.status, self.json()["code"].as_str().unwrap_or_default())
     }
+}
+
+pub fn basic(login: &str) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(login))
 }
 
 pub fn command() -> Command {
@@ -153,23 +158,40 @@ impl Keyway {
     }
 
     pub fn admin_get(&self, path: &str) -> Reply {
-        reply(self.agent.get(format!("http://{}{path}", self.admin)).call())
+        self.get(self.admin, path)
+    }
+
+    pub fn get(&self, address: SocketAddr, path: &str) -> Reply {
+        reply(self.agent.get(format!("http://{address}{path}")).call())
     }
 
     pub fn post(&self, address: SocketAddr, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
         let request = self.agent.post(format!("http://{address}{path}"));
-        reply(headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).send(body))
+        let reply = reply(
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).send(body),
+        );
+        if address == self.http {
+            super::openapi::check(path, reply.status, &reply.content_type, &reply.body);
+        }
+        reply
     }
 
     /// `login` is `user:password`, and `target` is `exchange/key`.
     pub fn publish_with(&self, login: &str, target: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
-        let basic = format!("Basic {}", BASE64_STANDARD.encode(login));
+        let basic = basic(login);
         let headers = [headers, &[("authorization", &basic)]].concat();
         self.post(self.http, &format!("/v1/publish/{target}"), &headers, body)
     }
 
     pub fn publish(&self, login: &str, target: &str, body: &str) -> Reply {
         self.publish_with(login, target, &[], body.as_bytes())
+    }
+
+    /// The whole body is sent before any result is read.
+    pub fn batch(&self, login: &str, lines: &str) -> Vec<Value> {
+        json_lines(
+            &self.post(self.http, "/v1/batch", &[("authorization", &basic(login))], lines.as_bytes()).body,
+        )
     }
 
     /// The sum of the series that have all these labels. Write them as `a=x,b=y`.
@@ -200,7 +222,10 @@ impl Drop for Keyway {
 
 fn reply(result: Result<ureq::http::Response<ureq::Body>, ureq::Error>) -> Reply {
     let mut response = result.unwrap();
-    Reply { status: response.status().as_u16(), body: response.body_mut().read_to_string().unwrap() }
+    let content_type =
+        response.headers().get("content-type").map_or("", |value| value.to_str().unwrap()).to_owned();
+    let body = response.body_mut().with_config().limit(1 << 30).read_to_string().unwrap();
+    Reply { status: response.status().as_u16(), content_type, body }
 }
 
 /// The last line may still be being written.

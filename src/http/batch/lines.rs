@@ -1,0 +1,58 @@
+//! Cutting a stream into lines of bounded length.
+
+/// Holds the start of a line whose end has not come.
+#[derive(Default)]
+pub struct Lines {
+    partial: Vec<u8>,
+    is_too_long: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct TooLong;
+
+impl Lines {
+    pub fn held_bytes(&self) -> usize {
+        self.partial.len()
+    }
+
+    /// Takes `input` up to its first line break, and hands that line to `handle`. Gives the bytes used.
+    /// A line within one piece of input is not copied.
+    pub fn feed(&mut self, input: &[u8], limit: usize, handle: impl FnOnce(Result<&[u8], TooLong>)) -> usize {
+        let end = memchr::memchr(b'\n', input);
+        let part = &input[..end.unwrap_or(input.len())];
+        self.is_too_long |= self.partial.len() + part.len() > limit;
+        if self.is_too_long {
+            self.partial = Vec::new();
+        } else if end.is_none() || !self.partial.is_empty() {
+            self.partial.extend_from_slice(part);
+        }
+        let Some(end) = end else { return input.len() };
+        let Self { partial, is_too_long } = std::mem::take(self);
+        handle(if is_too_long { Err(TooLong) } else { Ok(if partial.is_empty() { part } else { &partial }) });
+        end + 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn the_lines_do_not_depend_on_the_pieces(text in "[ab\n]{0,40}\n", piece in 1..12usize) {
+            let (mut lines, mut found) = (Lines::default(), Vec::new());
+            for mut input in text.as_bytes().chunks(piece) {
+                while !input.is_empty() {
+                    input = &input[lines.feed(input, 4, |line| found.push(line.map(<[u8]>::to_vec)))..];
+                    prop_assert!(lines.held_bytes() <= 4);
+                }
+            }
+            let expected = text.lines().map(|line| if line.len() > 4 { Err(TooLong) } else { Ok(line.into()) });
+            prop_assert_eq!(found, expected.collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! `POST /api/exchanges/{vhost}/{name}/publish`, with the requests and replies of RabbitMQ's management API.
+
+use std::borrow::Cow;
+
+use hyper::StatusCode;
+use hyper::body::Incoming;
+use hyper::http::request::Parts;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::body::{self, WholeBody};
+use super::draft::Draft;
+use super::send::Outgoing;
+use super::server::{Response, respond};
+use super::{Connection, Problem};
+use crate::wire::json::decode_base64;
+
+/// The vhost and the exchange, still percent-encoded.
+pub fn target(path: &str) -> Option<(&str, &str)> {
+    path.strip_prefix("/api/exchanges/")?
+        .strip_suffix("/publish")?
+        .split_once('/')
+        .filter(|(_, name)| !name.contains('/'))
+}
+
+enum Rejection {
+    /// The `reason` of a 400.
+    BadRequest(Value),
+    Problem(Problem),
+}
+
+impl From<Problem> for Rejection {
+    fn from(problem: Problem) -> Self {
+        Self::Problem(problem)
+    }
+}
+
+fn bad(reason: impl Into<Value>) -> Rejection {
+    Rejection::BadRequest(reason.into())
+}
+
+pub async fn publish(
+    connection: &Connection,
+    target: (&str, &str),
+    head: &Parts,
+    body: Incoming,
+) -> Response {
+    let reply = |status, body: Value| respond(status, "application/json", body.to_string());
+    let error = |status, error: &str, reason: Value| reply(status, json!({"error": error, "reason": reason}));
+    match try_publish(connection, target, head, body).await {
+        Ok(routed) => reply(StatusCode::OK, json!({ "routed": routed })),
+        Err(Rejection::BadRequest(reason)) => error(StatusCode::BAD_REQUEST, "bad_request", reason),
+        Err(Rejection::Problem(problem)) => {
+            let (status, name, reason) = translate(&problem);
+            problem.with_hints(error(status, name, reason.into()))
+        }
+    }
+}
+
+/// What the management API has no reply for keeps the status and the code of `/v1/publish`.
+fn translate(problem: &Problem) -> (StatusCode, &'static str, String) {
+    let Problem { status, code, detail, .. } = problem;
+    let as_channel_error = |number: u16, name: &str| {
+        let text = detail.strip_prefix(name).unwrap_or(detail);
+        (StatusCode::BAD_REQUEST, "bad_request", format!("{number} {name}{text}"))
+    };
+    match *code {
+        "unauthorized" => (*status, "not_authorized", "Not_Authorized".into()),
+        "no_vhost" if detail.ends_with("not found") => {
+            (StatusCode::NOT_FOUND, "not_found", "vhost_not_found".into())
+        }
+        "no_vhost" => {
+            (StatusCode::UNAUTHORIZED, "not_authorised", "User not authorised to access virtual host".into())
+        }
+        "no_exchange" => (*status, "not_found", "exchange_not_found".into()),
+        "rejected" => (
+            StatusCode::BAD_REQUEST,
+            "bad_request",
+            "rejected Unable to publish message. Check queue limits.".into(),
+        ),
+        "forbidden" => as_channel_error(403, "ACCESS_REFUSED - "),
+        "contract" | "bad_key" | "bad_message" | "too_large" | "unsupported" => {
+            as_channel_error(406, "PRECONDITION_FAILED - ")
+        }
+        code => (*status, code, detail.clone()),
+    }
+}
+
+async fn try_publish(
+    connection: &Connection,
+    (vhost, exchange): (&str, &str),
+    head: &Parts,
+    body: Incoming,
+) -> Result<bool, Rejection> {
+    let vhost = Some(percent_decode_str(vhost).decode_utf8_lossy().into_owned());
+    let identity = connection.authenticate(&head.headers, &vhost).await?;
+    let limit = body::json_limit(identity.snapshot.limits.max_message_bytes.get());
+    let WholeBody { size, bytes, charge } = body::read_whole(body, limit, &connection.hub.budget).await?;
+    if size > limit as u64 {
+        return Err(Problem::too_long(limit).into());
+    }
+    let identity = connection.current(identity, &head.headers, &vhost).await?;
+
+    let sent = {
+        let request = Request::parse(&bytes)?;
+        drop(bytes);
+        let (key, body) =
+            (request.routing_key.as_str().ok_or_else(|| bad("routing_key_not_string"))?, request.body()?);
+        let draft = &Draft::deserialize(&request.properties).map_err(|error| bad(error.to_string()))?;
+        let (exchange, size) = (&Cow::from(percent_decode_str(exchange)), body.len() as u64);
+        let outgoing = Outgoing {
+            exchange,
+            key: key.as_bytes(),
+            draft,
+            body: body.into(),
+            size,
+            charge,
+            mandatory: Some(false),
+        };
+        connection.send(&identity, outgoing)?
+    };
+    Ok(sent.outcome(&identity, &connection.hub.insight).await?.is_routed)
+}
+
+/// The members have any type here, since each wrong one has a reply of its own.
+struct Request {
+    routing_key: Value,
+    properties: Value,
+    payload: Value,
+    payload_encoding: Value,
+}
+
+impl Request {
+    fn parse(bytes: &[u8]) -> Result<Self, Rejection> {
+        #[derive(Deserialize)]
+        struct Members<'a>(
+            #[serde(borrow)] std::collections::HashMap<String, &'a serde_json::value::RawValue>,
+        );
+        const REQUIRED: [&str; 4] = ["routing_key", "properties", "payload", "payload_encoding"];
+
+        let text = crate::wire::json::line_content(bytes).unwrap_or(b"{}");
+        let Members(members) = serde_json::from_slice(text).map_err(|_| bad("not_json"))?;
+        let missing = REQUIRED.iter().filter(|name| !members.contains_key(**name));
+        let missing: Vec<_> = missing.map(|name| format!("{{key_missing,{name}}}")).collect();
+        if !missing.is_empty() {
+            // Erlang breaks a list that does not fit on a line, and three of these do not.
+            return Err(bad(format!("[{}]", missing.join(if missing.len() > 2 { ",\n " } else { "," }))));
+        }
+        // A tree of JSON values is many times the size of its text, so only text may be long.
+        let [routing_key, properties, payload, payload_encoding] =
+            REQUIRED.map(|name| match members[name].get() {
+                raw if raw.len() > 256 << 10 && !raw.starts_with('"') => {
+                    Err(bad(format!("{name} is larger than 256 KiB")))
+                }
+                raw => serde_json::from_str::<Value>(raw).map_err(|_| bad("not_json")),
+            });
+        let request = Self {
+            routing_key: routing_key?,
+            properties: properties?,
+            payload: payload?,
+            payload_encoding: payload_encoding?,
+        };
+        if has_null(&request.properties["headers"]) && request.properties.get("headers").is_some() {
+            return Err(bad("null_not_allowed"));
+        }
+        Ok(request)
+    }
+
+    fn body(&self) -> Result<Vec<u8>, Rejection> {
+        let payload = self.payload.as_str().ok_or_else(|| bad("payload_not_string"))?;
+        match self.payload_encoding.as_str() {
+            Some("string") => Ok(payload.into()),
+            Some("base64") => decode_base64(payload).map_err(|_| bad(json!(["not_base64", payload]))),
+            _ => Err(bad(json!(["unsupported_encoding", self.payload_encoding]))),
+        }
+    }
+}
+
+fn has_null(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(has_null),
+        Value::Object(members) => members.values().any(has_null),
+        other => other.is_null(),
+    }
+}

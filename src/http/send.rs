@@ -1,0 +1,183 @@
+//! One message on its way from any of the endpoints to the brokers.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+use super::draft::Draft;
+use super::{Connection, Problem};
+use crate::insight::{Insight, Protocol, Stage, Tally};
+use crate::key::{KeyBuf, text};
+use crate::policy::Refusal;
+use crate::publish::{Desk, Identity, Merge, Outcome, vet_for_link};
+use crate::upstream::{Answer, Charge, Failure, Reply};
+use crate::wire::content::ContentHeader;
+use crate::wire::message::{Head, Message};
+use crate::wire::method::Address;
+
+#[derive(Default)]
+pub struct Options {
+    pub mandatory: Option<bool>,
+    pub vhost: Option<String>,
+}
+
+impl Options {
+    pub fn parse(query: Option<&str>) -> Result<Self, Problem> {
+        let mut options = Self::default();
+        for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+            match &*name {
+                "vhost" => options.vhost = Some(value.into()),
+                "mandatory" => {
+                    let flag = value
+                        .parse()
+                        .map_err(|_| Problem::bad_request("`mandatory` is `true` or `false`"))?;
+                    options.mandatory = Some(flag);
+                }
+                _ => {
+                    return Err(Problem::bad_request(format!(
+                        "unknown parameter `{name}`; there are `mandatory` and `vhost`"
+                    )));
+                }
+            }
+        }
+        Ok(options)
+    }
+}
+
+pub struct Outgoing<'a, 'request> {
+    pub exchange: &'a [u8],
+    pub key: &'a [u8],
+    pub draft: &'a Draft<'request>,
+    pub body: Bytes,
+    /// More than `body` holds, if reading stopped at the limit.
+    pub size: u64,
+    /// It covers the body.
+    pub charge: Charge,
+    pub mandatory: Option<bool>,
+}
+
+/// A publish whose copies are on their links.
+pub struct Sent {
+    key: KeyBuf,
+    exchange: KeyBuf,
+    tally: Tally,
+    may_be_unroutable: bool,
+    answers: SmallVec<[oneshot::Receiver<Answer>; 1]>,
+    merge: Merge,
+}
+
+/// A publish that the brokers confirmed.
+pub struct Published {
+    pub is_routed: bool,
+    key: KeyBuf,
+}
+
+impl Connection {
+    pub(super) fn send(&self, identity: &Arc<Identity>, outgoing: Outgoing<'_, '_>) -> Result<Sent, Problem> {
+        let Outgoing { exchange, key, draft, body, size, mut charge, mandatory } = outgoing;
+        let address = Address { exchange: if exchange == b"amq.default" { b"" } else { exchange }, key };
+        let insight = &self.hub.insight;
+        Desk::with(insight, |Desk { judge, rewriter, header, .. }| {
+            header.clear();
+            draft.put(header, size);
+            let header = &ContentHeader::parse(header).map_err(Problem::bad_request)?;
+            let mut verdict = judge.weigh(identity, insight, Protocol::Http, address, header);
+            let (tally, decision) = (verdict.admit(identity, insight, header)?, verdict.decision);
+            let bucket = self.hub.rates.bucket(&identity.caller);
+            (decision.deliveries.iter().try_for_each(|delivery| vet_for_link(identity, header, delivery)))
+                .and_then(|()| bucket.map_or(Ok(()), |bucket| bucket.take().map_err(Refusal::RateLimited)))
+                .map_err(|refusal| verdict.refuse(identity, insight, refusal))?;
+
+            // A delayed message is returned although it is kept, so by default it is not asked about.
+            let asks_broker = mandatory == Some(true) || !header.is_delayed;
+            charge.grow(decision.deliveries.len() * header.payload.len());
+            let (charge, mut remembered, mut answers) =
+                (Arc::new(charge), self.remembered(), SmallVec::new());
+            for (delivery, body) in
+                decision.deliveries.iter().zip(std::iter::repeat_n(body, decision.deliveries.len()))
+            {
+                let head =
+                    Head::new(delivery.address(), rewriter.header_for(identity, address, header, delivery));
+                let (reply, answer) = oneshot::channel();
+                let parcel = identity.parcel(
+                    Message { head, body },
+                    asks_broker,
+                    delivery.is_optional,
+                    Reply::Once(reply),
+                    &charge,
+                );
+                remembered.links.send(&self.hub, identity, delivery.upstream, parcel);
+                answers.extend(decision.awaits(delivery, true).then_some(answer));
+            }
+            let (key, exchange) = (KeyBuf::from_slice(&decision.key), KeyBuf::from_slice(address.exchange));
+            Ok(Sent {
+                key,
+                exchange,
+                tally,
+                may_be_unroutable: mandatory == Some(false),
+                merge: Merge::new(answers.len()),
+                answers,
+            })
+        })
+    }
+}
+
+impl Sent {
+    /// Waits for the brokers. It can be dropped and called again.
+    pub async fn settled(&mut self, insight: &Insight) {
+        while let Some(answer) = self.answers.last_mut() {
+            let answer = answer
+                .await
+                .unwrap_or_else(|_| Answer::Failed(Failure::Unknown("its link ended".into()).into()));
+            self.answers.pop();
+            if matches!(answer, Answer::Returned(_)) && self.merge.note_return() {
+                insight.count_unroutable(self.tally, Stage::Broker, &self.key);
+            }
+            self.merge.settle(if let Answer::Failed(failure) = answer { Err(failure) } else { Ok(()) });
+        }
+    }
+
+    /// Call after [`Sent::settled`].
+    pub fn result(self, identity: &Identity, insight: &Insight) -> Result<Published, Problem> {
+        let Self { key, exchange, .. } = self;
+        match self.merge.outcome() {
+            Outcome::Routed => {
+                insight.note_routed(self.tally);
+                Ok(Published { is_routed: true, key })
+            }
+            Outcome::Unroutable if self.may_be_unroutable => Ok(Published { is_routed: false, key }),
+            Outcome::Unroutable => {
+                let detail =
+                    format!("no binding of exchange '{}' takes key '{}'", text(&exchange), text(&key));
+                Err(Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "unroutable", detail))
+            }
+            Outcome::Failed(failure) => Err(Problem::of_failure(&failure, identity)),
+            Outcome::Partial(failure) => Err(Problem::unknown(format!(
+                "some destinations confirmed it, and another failed: {failure}"
+            ))),
+        }
+    }
+
+    pub async fn outcome(mut self, identity: &Identity, insight: &Insight) -> Result<Published, Problem> {
+        self.settled(insight).await;
+        self.result(identity, insight)
+    }
+}
+
+impl Published {
+    /// Appends the members of a JSON object that has been begun, and ends the line.
+    pub fn finish_line(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(if self.is_routed {
+            b"\"routed\":true,\"routing_key\":"
+        } else {
+            b"\"routed\":false,\"routing_key\":"
+        });
+        let key = str::from_utf8(&self.key).map_or_else(|_| text(&self.key).into(), std::borrow::Cow::from);
+        serde_json::to_writer(out.by_ref(), &key).expect("a string can be written to memory");
+        out.extend_from_slice(b"}\n");
+    }
+}
