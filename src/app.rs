@@ -30,12 +30,24 @@ pub struct Settings {
 
 /// Serves until SIGTERM or SIGINT. Admin, probes and reloads have this thread; messages have their own.
 pub fn run(snapshot: Snapshot, file: Option<RulesFile>, settings: &Settings) -> io::Result<()> {
-    let data = Builder::new_multi_thread().worker_threads(settings.threads.get()).enable_all().build()?;
+    let data = data_runtime(settings.threads)?;
     let control = Builder::new_current_thread().enable_all().build()?;
-    let result = control.block_on(serve(snapshot, file, settings, data.handle()));
-    data.shutdown_background();
+    let result = control.block_on(serve(snapshot, file, settings, &data));
     control.shutdown_background();
     result
+}
+
+/// It runs until the process ends. One thread needs no work stealing, and is cheaper without it.
+fn data_runtime(threads: NonZeroUsize) -> io::Result<Handle> {
+    let runtime = match threads.get() {
+        1 => Builder::new_current_thread().enable_all().build()?,
+        threads => Builder::new_multi_thread().worker_threads(threads).enable_all().build()?,
+    };
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new()
+        .name("data".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
 }
 
 async fn serve(

@@ -32,7 +32,7 @@ pub struct Context {
     /// Whether closing its channels would leave the home connection as good as new.
     pub is_reusable: bool,
     /// For the driver to hand to links.
-    pub parcels: Vec<(Arc<Identity>, UpstreamId, Parcel)>,
+    pub parcels: Vec<(Arc<Identity>, UpstreamId, Box<Parcel>)>,
     pub answers: mpsc::UnboundedSender<(Ticket, Answer)>,
     /// Whether a channel holds budget that only reading on can free.
     pub must_read_on: bool,

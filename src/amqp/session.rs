@@ -402,7 +402,7 @@ impl Session {
         closing.answer_client(0, wires);
     }
 
-    pub fn take_parcels(&mut self) -> impl Iterator<Item = (Arc<Identity>, UpstreamId, Parcel)> {
+    pub fn take_parcels(&mut self) -> impl Iterator<Item = (Arc<Identity>, UpstreamId, Box<Parcel>)> {
         self.context.parcels.drain(..)
     }
 

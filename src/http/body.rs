@@ -62,6 +62,11 @@ pub async fn read_whole(
         }
         Ok(())
     };
-    tokio::time::timeout(TIMEOUT, reading).await.map_err(|_| too_slow())??;
+    // Most bodies are there at once, and need no timer.
+    tokio::select! {
+        biased;
+        read = reading => read?,
+        () = async { Box::pin(tokio::time::sleep(TIMEOUT)).await } => return Err(too_slow()),
+    }
     Ok(whole)
 }

@@ -60,7 +60,7 @@ impl Connection {
             let identity = self.identify(headers, vhost)?;
             if !identity.borrows_logins() {
                 let link = self.remembered().links.get(&self.hub, &identity, identity.caller.home).cloned();
-                let verified = async { link?.verify().await };
+                let verified = Box::pin(async { link?.verify().await });
                 verified.await.map_err(|failure| Problem::of_failure(&failure, &identity))?;
             }
             Ok(identity)

@@ -14,7 +14,7 @@ use crate::insight::{Insight, Protocol, Stage, Tally};
 use crate::key::{KeyBuf, text};
 use crate::policy::Refusal;
 use crate::publish::{Desk, Identity, Merge, Outcome, vet_for_link};
-use crate::upstream::{Answer, Charge, Failure, Reply};
+use crate::upstream::{Answer, Attribution, Charge, Failure, Reply};
 use crate::wire::content::ContentHeader;
 use crate::wire::message::{Head, Message};
 use crate::wire::method::Address;
@@ -62,8 +62,9 @@ pub struct Outgoing<'a, 'request> {
 
 /// A publish whose copies are on their links.
 pub struct Sent {
-    key: KeyBuf,
-    exchange: KeyBuf,
+    /// The final key, then the exchange.
+    address: Box<[u8]>,
+    key_len: usize,
     tally: Tally,
     may_be_unroutable: bool,
     answers: SmallVec<[oneshot::Receiver<Answer>; 1]>,
@@ -73,7 +74,7 @@ pub struct Sent {
 /// A publish that the brokers confirmed.
 pub struct Published {
     pub is_routed: bool,
-    key: KeyBuf,
+    key: Vec<u8>,
 }
 
 impl Connection {
@@ -93,7 +94,8 @@ impl Connection {
                 .map_err(|refusal| verdict.refuse(identity, insight, refusal))?;
 
             // A delayed message is returned although it is kept, so by default it is not asked about.
-            let asks_broker = mandatory == Some(true) || !header.is_delayed;
+            let attribution =
+                (mandatory == Some(true) || !header.is_delayed).then(|| Attribution::asked(header));
             charge.grow(decision.deliveries.len() * header.payload.len());
             let (charge, mut remembered, mut answers) =
                 (Arc::new(charge), self.remembered(), SmallVec::new());
@@ -105,7 +107,7 @@ impl Connection {
                 let (reply, answer) = oneshot::channel();
                 let parcel = identity.parcel(
                     Message { head, body },
-                    asks_broker,
+                    attribution,
                     delivery.is_optional,
                     Reply::Once(reply),
                     &charge,
@@ -113,10 +115,10 @@ impl Connection {
                 remembered.links.send(&self.hub, identity, delivery.upstream, parcel);
                 answers.extend(decision.awaits(delivery, true).then_some(answer));
             }
-            let (key, exchange) = (KeyBuf::from_slice(&decision.key), KeyBuf::from_slice(address.exchange));
+
             Ok(Sent {
-                key,
-                exchange,
+                address: [&decision.key, address.exchange].concat().into(),
+                key_len: decision.key.len(),
                 tally,
                 may_be_unroutable: mandatory == Some(false),
                 merge: Merge::new(answers.len()),
@@ -135,7 +137,7 @@ impl Sent {
                 .unwrap_or_else(|_| Answer::Failed(Failure::Unknown("its link ended".into()).into()));
             self.answers.pop();
             if matches!(answer, Answer::Returned(_)) && self.merge.note_return() {
-                insight.count_unroutable(self.tally, Stage::Broker, &self.key);
+                insight.count_unroutable(self.tally, Stage::Broker, &self.address[..self.key_len]);
             }
             self.merge.settle(if let Answer::Failed(failure) = answer { Err(failure) } else { Ok(()) });
         }
@@ -143,7 +145,9 @@ impl Sent {
 
     /// Call after [`Sent::settled`].
     pub fn result(self, identity: &Identity, insight: &Insight) -> Result<Published, Problem> {
-        let Self { key, exchange, .. } = self;
+        let mut key = self.address.into_vec();
+        let exchange = KeyBuf::from_slice(&key[self.key_len..]);
+        key.truncate(self.key_len);
         match self.merge.outcome() {
             Outcome::Routed => {
                 insight.note_routed(self.tally);

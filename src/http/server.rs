@@ -49,7 +49,8 @@ pub async fn serve<F, B>(
         .header_read_timeout(IDLE_TIMEOUT)
         .max_buf_size(MAX_HEAD_BYTES)
         .half_close(true)
-        .writev(false);
+        .writev(false)
+        .auto_date_header(false);
     let mut http2 = builder.http2();
     http2.timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
     http2.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32);

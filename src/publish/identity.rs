@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::config::Upstream;
 use crate::policy::{Caller, Snapshot, UnusableName, UpstreamId};
-use crate::upstream::{Charge, LinkKey, Parcel, Reply};
+use crate::upstream::{Attribution, Charge, LinkKey, Parcel, Reply};
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::handshake::Login;
 use crate::wire::message::Message;
@@ -97,13 +97,13 @@ impl Identity {
     pub fn parcel(
         &self,
         message: Message,
-        mandatory: bool,
+        attribution: Option<Attribution>,
         is_optional: bool,
         reply: Reply,
         charge: &Arc<Charge>,
-    ) -> Parcel {
+    ) -> Box<Parcel> {
         let (caller, timeout) = (self.caller.clone(), self.snapshot.limits.publish_timeout);
-        Parcel { caller, message, mandatory, is_optional, timeout, reply, charge: charge.clone() }
+        Box::new(Parcel { caller, message, attribution, is_optional, timeout, reply, charge: charge.clone() })
     }
 
     pub fn link_key(&self, upstream: UpstreamId) -> LinkKey {

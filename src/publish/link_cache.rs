@@ -29,7 +29,7 @@ impl LinkCache {
         })
     }
 
-    pub fn send(&mut self, hub: &Hub, identity: &Arc<Identity>, upstream: UpstreamId, parcel: Parcel) {
+    pub fn send(&mut self, hub: &Hub, identity: &Arc<Identity>, upstream: UpstreamId, parcel: Box<Parcel>) {
         match self.get(hub, identity, upstream) {
             Ok(link) => link.send(parcel),
             Err(failure) => parcel.fail(failure),

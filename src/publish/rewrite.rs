@@ -97,24 +97,25 @@ pub fn vet_for_link(
     delivery: &Delivery,
 ) -> Result<(), Refusal> {
     check_user(identity, header)?;
-    header.headers.validate().map_err(|error| Refusal::Invalid(error.to_string()))?;
-    let properties = header.properties();
-    if let Some(expiration) = properties.get(Property::Expiration) {
+    if let Some(expiration) = header.property(Property::Expiration) {
         let millis = str::from_utf8(expiration).ok().and_then(|text| text.parse::<i64>().ok());
         if !millis.is_some_and(|millis| (0..=MAX_EXPIRATION_MILLIS).contains(&millis)) {
             return Err(Refusal::Expiration(text(expiration)));
         }
     }
-    if properties.get(Property::ReplyTo) == Some(crate::key::REPLY_QUEUE) {
+    if header.property(Property::ReplyTo) == Some(crate::key::REPLY_QUEUE) {
         return Err(Refusal::Unsupported(
             "direct reply-to works only over AMQP, and only on the home broker",
         ));
     }
     // On its way into a stream the broker converts a message, and drops the connection if these do not convert.
-    let is_unconvertible = |(name, value): (&[u8], Value<'_>)| {
-        name.starts_with(b"x-amqp-1.0-") || (name == b"x-stream-filter-value" && value.as_string().is_none())
-    };
-    if properties.get(Property::Type) == Some(b"amqp-1.0") || header.headers.entries().any(is_unconvertible) {
+    let mut is_unconvertible = header.property(Property::Type) == Some(b"amqp-1.0");
+    for (name, value) in header.headers.entries() {
+        value.validate_as_entry().map_err(|error| Refusal::Invalid(error.to_string()))?;
+        is_unconvertible |= name.starts_with(b"x-amqp-1.0-")
+            || (name == b"x-stream-filter-value" && value.as_string().is_none());
+    }
+    if is_unconvertible {
         return Err(Refusal::Unsupported(
             "a wrapped AMQP 1.0 message, or an x-stream-filter-value that is not text, can only go to the home broker over AMQP",
         ));

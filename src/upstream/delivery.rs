@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::Charge;
+use super::{Attribution, Charge};
 use crate::policy::Caller;
 use crate::wire::message::Message;
 use crate::wire::method::Close;
@@ -16,7 +16,8 @@ pub struct Parcel {
     /// Each tenant has channels of its own.
     pub caller: Arc<Caller>,
     pub message: Message,
-    pub mandatory: bool,
+    /// `None` if it is not mandatory.
+    pub attribution: Option<Attribution>,
     /// An optional copy has a buffer of its own, and its failure is nobody's error.
     pub is_optional: bool,
     pub timeout: Duration,

@@ -20,6 +20,9 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
+    /// Stands in until [`InFlight::refine`](super::InFlight::refine).
+    pub(super) const PENDING: Self = Self { address: 0, body: 0, properties: 0 };
+
     #[inline]
     pub fn of_address(address: Address<'_>) -> Self {
         let mut hasher = HASHER.build_hasher();

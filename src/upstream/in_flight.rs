@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 
 use super::{Fingerprint, Window};
+use crate::wire::content::{BCC, ContentHeader};
 use crate::wire::method::{self, Confirm, MethodId};
 
 const MOST_FORGOTTEN: usize = 1 << 16;
@@ -23,6 +24,14 @@ pub enum Attribution {
     Alone,
 }
 
+impl Attribution {
+    /// For a publisher that will be told.
+    #[inline]
+    pub fn asked(header: &ContentHeader<'_>) -> Self {
+        if header.copies(BCC).is_some() { Self::Alone } else { Self::Exact }
+    }
+}
+
 #[derive(Debug)]
 pub struct InFlight<T, F = ()> {
     /// The fingerprint is there while the broker may still return the delivery.
@@ -33,6 +42,7 @@ pub struct InFlight<T, F = ()> {
     floor: u64,
     last_returned: u64,
     last_fenced: u64,
+    last_refined: u64,
     /// Deliveries that were given up on but may still be returned, until a fence after them is answered.
     forgotten: VecDeque<(u64, Fingerprint)>,
     /// Of the deliveries since the newest fence.
@@ -47,6 +57,7 @@ impl<T, F> Default for InFlight<T, F> {
             floor: 0,
             last_returned: 0,
             last_fenced: 0,
+            last_refined: 0,
             forgotten: VecDeque::new(),
             attribution: None,
         }
@@ -104,6 +115,17 @@ impl<T, F: Default> InFlight<T, F> {
     #[inline]
     pub fn push(&mut self, fingerprint: Option<Fingerprint>, value: T) {
         self.window.push((fingerprint, value));
+    }
+
+    /// For an owner that keeps its messages: hashing them can then wait until one is returned or given up on.
+    pub fn refine(&mut self, fingerprint_of: impl Fn(&T) -> Fingerprint) {
+        let mut refined = std::mem::replace(&mut self.last_refined, self.window.last_tag());
+        while let Some(tag) = { self.window.after(refined).next().map(|(tag, _)| tag) }
+            && let Some((fingerprint, value)) = self.window.get_mut(tag)
+        {
+            *fingerprint = fingerprint.map(|_| fingerprint_of(value));
+            refined = tag;
+        }
     }
 
     /// The delivery that a return is for. It stays in flight until it is confirmed or taken.

@@ -14,7 +14,6 @@ use crate::insight::UpstreamMetrics;
 use crate::policy::Refusal;
 use crate::wire::Malformed;
 use crate::wire::command::Command;
-use crate::wire::content::{BCC, ContentHeader};
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::message::Assembly;
 use crate::wire::method::{self, Address, Close, Code, Confirm, Method, MethodId};
@@ -59,7 +58,7 @@ enum Stage {
 }
 
 struct Pending {
-    parcel: Parcel,
+    parcel: Box<Parcel>,
     deadline: Instant,
     was_sent: bool,
     was_returned: bool,
@@ -88,7 +87,7 @@ impl Outcomes {
             return pending.parcel.fail(Failure::Nacked);
         }
         self.0.confirmed.inc();
-        let Parcel { reply, message, .. } = pending.parcel;
+        let Parcel { reply, message, .. } = *pending.parcel;
         if pending.was_returned {
             self.0.returned.inc();
         }
@@ -127,7 +126,7 @@ impl Lanes {
         self.has_new_parcels
     }
 
-    pub fn accept(&mut self, parcel: Parcel, now: Instant) {
+    pub fn accept(&mut self, parcel: Box<Parcel>, now: Instant) {
         self.has_new_parcels = true;
         let deadline = now + parcel.timeout;
         self.unassigned.push_back(Pending { parcel, deadline, was_sent: false, was_returned: false });
@@ -183,7 +182,7 @@ impl Lanes {
         for lane in self.lanes.iter_mut().flatten() {
             expire_line(&mut lane.waiting);
             while lane.sent.oldest().is_some_and(|pending| pending.deadline <= now)
-                && let Some(pending) = lane.sent.give_up_oldest()
+                && let Some(pending) = lane.fingerprinted().give_up_oldest()
             {
                 self.outcomes
                     .fail(pending, Failure::Unknown("the broker did not confirm the message in time".into()));
@@ -372,7 +371,7 @@ impl Lane {
         outcomes: &Outcomes,
         out: &mut Vec<u8>,
     ) {
-        let Parcel { message, mandatory, .. } = &pending.parcel;
+        let Parcel { message, attribution, .. } = &*pending.parcel;
         let (size, limit) = (message.head.header().len(), frame_max - frame::OVERHEAD);
         if size > limit {
             let refusal = Close::new(Code::PRECONDITION_FAILED, Refusal::HeaderTooLarge { size, limit });
@@ -381,13 +380,17 @@ impl Lane {
         if pending.was_sent {
             outcomes.0.resends.inc();
         }
-        if *mandatory {
-            let has_bcc =
-                ContentHeader::parse(message.head.header()).is_ok_and(|header| header.copies(BCC).is_some());
-            self.sent.separate(if has_bcc { Attribution::Alone } else { Attribution::Exact }, out, channel);
-        }
-        message.put_publish(out, channel, *mandatory, frame_max);
-        self.sent.push(mandatory.then(|| Fingerprint::of_message(message)), pending);
+        // Publishers share the lane, and a fence between the watched and the rest would come at every turn.
+        let attribution =
+            attribution.map(|it| if it == Attribution::Watched { Attribution::Exact } else { it });
+        attribution.into_iter().for_each(|attribution| self.sent.separate(attribution, out, channel));
+        message.put_publish(out, channel, attribution.is_some(), frame_max);
+        self.sent.push(attribution.map(|_| Fingerprint::PENDING), pending);
+    }
+
+    fn fingerprinted(&mut self) -> &mut InFlight<Pending> {
+        self.sent.refine(|pending| Fingerprint::of_message(&pending.parcel.message));
+        &mut self.sent
     }
 
     fn handle_return_content(&mut self, frame: Frame<'_>) -> Result<(), Malformed> {
@@ -395,7 +398,7 @@ impl Lane {
         if !assembly.push(frame)? {
             self.returning = Some(assembly);
         } else if let Some((_, pending)) =
-            self.sent.returned(Fingerprint::of_message(&assembly.finish()), |_| {})
+            self.fingerprinted().returned(Fingerprint::of_message(&assembly.finish()), |_| {})
         {
             pending.was_returned = true;
         }

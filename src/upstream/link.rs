@@ -41,7 +41,7 @@ pub struct LinkKey {
 }
 
 enum Request {
-    Deliver(Parcel),
+    Deliver(Box<Parcel>),
     Verify(oneshot::Sender<Result<(), Failure>>),
 }
 
@@ -57,7 +57,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn send(&self, mut parcel: Parcel) {
+    pub fn send(&self, mut parcel: Box<Parcel>) {
         if parcel.is_optional {
             if !self.optional_budget.has_room() {
                 self.dropped.inc();

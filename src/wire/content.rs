@@ -8,6 +8,8 @@ pub const CC: &[u8] = b"CC";
 pub const BCC: &[u8] = b"BCC";
 const DELAY: &[u8] = b"x-delay";
 const BASIC_CLASS: u16 = 60;
+/// After the class, the weight and the body size.
+const FLAGS_AT: usize = 12;
 
 /// In the order of their flags, highest bit first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -139,6 +141,13 @@ impl<'a> ContentHeader<'a> {
         // `parse` has been over the same bytes, so this cannot fail.
         let _ = visit_properties(self.payload, |property, value| properties.set(property, value));
         properties
+    }
+
+    /// Costs next to nothing when the property is absent.
+    #[inline]
+    pub fn property(&self, property: Property) -> Option<&'a [u8]> {
+        let flags = u16::from_be_bytes([self.payload[FLAGS_AT], self.payload[FLAGS_AT + 1]]);
+        if flags & property.flag() == 0 { None } else { self.properties().get(property) }
     }
 
     /// The value of `CC` or `BCC`. RabbitMQ routes on the first of a repeated name.

@@ -36,7 +36,7 @@ impl<'a> Table<'a> {
 
     /// Checks, at every depth, for what makes RabbitMQ drop the whole connection.
     pub fn validate(self) -> Result<(), Malformed> {
-        Value { letter: b'F', bytes: self.0 }.validate(0)
+        self.try_entries().try_for_each(|entry| entry?.1.validate_as_entry())
     }
 }
 
@@ -96,6 +96,12 @@ impl<'a> Value<'a> {
         self.elements().flatten().filter_map(Self::as_string)
     }
 
+    /// [`Table::validate`], for one of a table's values.
+    #[inline]
+    pub fn validate_as_entry(self) -> Result<(), Malformed> {
+        if matches!(self.letter, b'A' | b'F' | b'f' | b'd') { self.validate(1) } else { Ok(()) }
+    }
+
     fn validate(self, depth: usize) -> Result<(), Malformed> {
         match self.letter {
             b'A' | b'F' if depth > MAX_DEPTH => Err(Malformed("tables nest more than 64 deep")),
@@ -117,7 +123,7 @@ impl<'a> Value<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn walk<'a, T>(
     bytes: &'a [u8],
     read: impl Fn(&mut Reader<'a>) -> Result<T, Malformed>,

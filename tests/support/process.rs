@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::{Pid, Signal, kill_process};
@@ -87,8 +88,11 @@ impl Keyway {
     }
 
     fn spawn(folder: TempDir, arguments: &[&str]) -> Self {
+        // One thread has a runtime of another kind, so tests take turns with the two.
+        static STARTED: AtomicUsize = AtomicUsize::new(0);
+        let threads = ["--threads=1", "--threads=2"][STARTED.fetch_add(1, SeqCst) % 2];
         let child = command()
-            .args(["run", "--amqp=127.0.0.1:0", "--http=127.0.0.1:0", "--admin=127.0.0.1:0", "--threads=2"])
+            .args(["run", "--amqp=127.0.0.1:0", "--http=127.0.0.1:0", "--admin=127.0.0.1:0", threads])
             .args(["--log-format=json", "--log-level=debug"])
             .args(arguments)
             .current_dir(&folder)

@@ -13,7 +13,7 @@ use crate::key::REPLY_QUEUE;
 use crate::policy::{Decision, Delivery, Refusal, UpstreamId};
 use crate::publish::{Desk, Identity, OnReturn, Rewriter, changes_header, vet_for_link};
 use crate::upstream::{Attribution, Charge, Fingerprint, Reply, Ticket};
-use crate::wire::content::{BCC, ContentHeader, Property};
+use crate::wire::content::{ContentHeader, Property};
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::message::{Head, Message};
 use crate::wire::method::{Close, Code, MethodId, Publish};
@@ -169,17 +169,15 @@ impl Channel {
         }
         self.has_asked_for_returns = true;
         // A fence cannot separate returns that all wait for the commit.
-        let is_alone = header.copies(BCC).is_some() && self.mode != Mode::Transaction;
-        Some(if is_alone { Attribution::Alone } else { Attribution::Exact })
+        Some(if self.mode == Mode::Transaction { Attribution::Exact } else { Attribution::asked(header) })
     }
 
     /// An optional copy takes a link even to home, so that its failure cannot close the client's channel.
     /// The exceptions are what only that channel can do.
     #[inline]
     fn stays_on_channel(&self, delivery: &Delivery, identity: &Identity, header: &ContentHeader<'_>) -> bool {
-        let needs_channel = || {
-            self.mode == Mode::Transaction || header.properties().get(Property::ReplyTo) == Some(REPLY_QUEUE)
-        };
+        let needs_channel =
+            || self.mode == Mode::Transaction || header.property(Property::ReplyTo) == Some(REPLY_QUEUE);
         delivery.upstream == identity.caller.home && (!delivery.is_optional || needs_channel())
     }
 
@@ -346,7 +344,7 @@ impl Channel {
             if let Some(upstream) = link {
                 let reply =
                     if is_awaited { Reply::Stream(context.answers.clone(), ticket) } else { Reply::Nobody };
-                let parcel = identity.parcel(message, mandatory, is_optional, reply, &charge);
+                let parcel = identity.parcel(message, attribution, is_optional, reply, &charge);
                 context.parcels.push((identity.clone(), upstream, parcel));
                 self.on_links += usize::from(is_awaited);
                 continue;
