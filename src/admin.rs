@@ -1,10 +1,16 @@
-//! The admin listener: probes, metrics and reloads.
+//! The admin listener: probes, metrics, reloads, the status page and the data behind it.
 
+mod status;
+mod suggest;
+mod tap;
+
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use http_body_util::Either;
 use hyper::body::Incoming;
-use hyper::header::{HeaderValue, WWW_AUTHENTICATE};
+use hyper::header::{CONTENT_SECURITY_POLICY, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::{mpsc, oneshot};
 
@@ -13,8 +19,14 @@ use crate::http::server::{self, Response, respond};
 use crate::net::tls::Stream;
 use crate::publish::Hub;
 
+const TEXT: &str = "text/plain; charset=utf-8";
+/// The page needs nothing from elsewhere, and no script runs but its own file.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+
 /// Asks for a reload. The error says why the old rules still stand.
 pub type ReloadRequest = oneshot::Sender<Result<(), String>>;
+
+type Query = HashMap<String, String>;
 
 pub struct Admin {
     pub hub: Arc<Hub>,
@@ -28,45 +40,80 @@ impl Admin {
             .await;
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: IpAddr) -> Response {
-        let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
-        match request.uri().path() {
-            "/healthz" if is_read => text(StatusCode::OK, "ok"),
-            "/readyz" if is_read => report(self.hub.readiness(), "ready", StatusCode::SERVICE_UNAVAILABLE),
-            "/metrics" if is_read => match self.hub.insight.render() {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        peer: IpAddr,
+    ) -> hyper::Response<Either<server::Whole, tap::Events>> {
+        let (path, is_read) = (request.uri().path(), matches!(*request.method(), Method::GET | Method::HEAD));
+        let query: Query = url::form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
+            .into_owned()
+            .collect();
+        let denial = if matches!(path, "/healthz" | "/readyz" | "/metrics") {
+            None
+        } else {
+            self.denial(&request, peer).await
+        };
+        let mut response = match (path, denial) {
+            (_, Some(denial)) => denial,
+            ("/-/reload", _) if request.method() == Method::POST => {
+                report(self.reload().await, "reloaded", StatusCode::UNPROCESSABLE_ENTITY)
+            }
+            ("/-/reload", _) => text(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST"),
+            _ if !is_read => text(StatusCode::METHOD_NOT_ALLOWED, "this path takes GET"),
+            ("/v1/tap", _) => match tap::listen(&self.hub, &query) {
+                Ok(events) => return events.map(Either::Right),
+                Err((status, cause)) => text(status, cause),
+            },
+            _ => self.read(path, &query),
+        };
+        let headers = [(CONTENT_SECURITY_POLICY, PAGE_POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+        response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.map(Either::Left)
+    }
+
+    fn read(&self, path: &str, query: &Query) -> Response {
+        let (hub, ok) =
+            (&*self.hub, |content_type, body: &'static str| respond(StatusCode::OK, content_type, body));
+        match path {
+            "/healthz" => text(StatusCode::OK, "ok"),
+            "/readyz" => report(hub.readiness(), "ready", StatusCode::SERVICE_UNAVAILABLE),
+            "/metrics" => match hub.insight.render(hub.budget.used()) {
                 Ok(metrics) => respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics),
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
             },
-            "/healthz" | "/readyz" | "/metrics" => {
-                text(StatusCode::METHOD_NOT_ALLOWED, "this path takes GET")
-            }
-            "/-/reload" if request.method() != Method::POST => {
-                text(StatusCode::METHOD_NOT_ALLOWED, "this path takes POST")
-            }
-            "/-/reload" => match self.denial(&request) {
-                Some(denial) => {
-                    self.hub.throttle.after_failure(peer).await;
-                    denial
-                }
-                None => report(self.reload().await, "reloaded", StatusCode::UNPROCESSABLE_ENTITY),
+            "/" => ok("text/html; charset=utf-8", include_str!("admin/page/index.html")),
+            "/page.css" => ok("text/css; charset=utf-8", include_str!("admin/page/page.css")),
+            "/page.js" => ok("text/javascript; charset=utf-8", include_str!("admin/page/page.js")),
+            "/v1/suggest" => respond(StatusCode::OK, TEXT, suggest::rules(hub)),
+            _ => match status::answer(hub, path, query) {
+                Some(Ok(json)) => respond(StatusCode::OK, "application/json", format!("{json}\n")),
+                Some(Err(cause)) => text(StatusCode::BAD_REQUEST, &cause),
+                None => text(StatusCode::NOT_FOUND, "no such path; the status page is at /"),
             },
-            _ => text(StatusCode::NOT_FOUND, "there are /metrics, /healthz, /readyz and /-/reload"),
         }
     }
 
-    fn denial(&self, request: &Request<Incoming>) -> Option<Response> {
-        let rules = self.hub.rules();
+    async fn denial(&self, request: &Request<Incoming>, peer: IpAddr) -> Option<Response> {
+        let rules = self.hub.snapshot();
         let Some(token) = rules.listen.admin_token else {
             // Tenants share the loopback interface, so it protects nothing from a restricted one.
             let is_open = self.is_on_loopback && !rules.has_restricted_tenant();
             return (!is_open)
                 .then(|| text(StatusCode::FORBIDDEN, "set `admin_token` under [listen] to use this path"));
         };
-        if Credentials::of(request.headers()).is_some_and(|credentials| token.accepts(credentials.secret())) {
-            return None;
+        match Credentials::of(request.headers()) {
+            Some(credentials) if token.accepts(credentials.secret()) => return None,
+            Some(_) => self.hub.throttle.after_failure(peer).await,
+            None => {}
         }
-        let mut denial = text(StatusCode::UNAUTHORIZED, "send the admin token as a Bearer token");
-        denial.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        let mut denial = text(
+            StatusCode::UNAUTHORIZED,
+            "send the admin token, as a Bearer token or as the password of any user",
+        );
+        denial
+            .headers_mut()
+            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"keyway admin token\""));
         Some(denial)
     }
 
@@ -84,5 +131,5 @@ fn report(result: Result<(), String>, success: &str, failure: StatusCode) -> Res
 }
 
 fn text(status: StatusCode, line: &str) -> Response {
-    respond(status, "text/plain; charset=utf-8", format!("{line}\n"))
+    respond(status, TEXT, format!("{line}\n"))
 }

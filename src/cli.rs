@@ -1,8 +1,12 @@
 //! The command line, with a file for each command.
 
+mod admin;
+mod check;
 mod explain;
 mod import;
 mod run;
+mod suggest;
+mod tap;
 
 use std::io;
 use std::process::ExitCode;
@@ -16,10 +20,16 @@ type Error = Box<dyn std::error::Error>;
 enum Command {
     /// Serve AMQP, HTTP and the admin endpoints
     Run(run::Run),
+    /// Check a rules file
+    Check(check::Check),
     /// Show what the rules do with a publish, without sending it
     Explain(explain::Explain),
     /// Write rules for the exchanges of a RabbitMQ definitions export
     Import(import::Import),
+    /// Watch a running keyway's decisions
+    Tap(tap::Tap),
+    /// Print rules that would admit the traffic a running keyway has seen
+    Suggest(suggest::Suggest),
 }
 
 pub fn main() -> ExitCode {
@@ -27,6 +37,9 @@ pub fn main() -> ExitCode {
         Command::Run(command) => command.execute(),
         Command::Explain(command) => command.execute(),
         Command::Import(command) => command.execute(),
+        Command::Check(command) => command.execute(),
+        Command::Tap(command) => command.execute(),
+        Command::Suggest(command) => command.execute(),
     };
     result.unwrap_or_else(|error| {
         // A reader such as `head` has had enough.

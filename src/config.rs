@@ -1,7 +1,7 @@
 //! The rules file: reading it, its schema, and errors that point into it.
 
 mod diagnostic;
-mod emit;
+pub mod emit;
 mod expand;
 pub mod import;
 pub mod schema;
@@ -11,8 +11,10 @@ pub mod topology;
 mod upstream;
 
 use std::path::Path;
+use std::time::Instant;
 
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 use toml::de::{DeTable, Deserializer};
 
 pub use diagnostic::{ConfigError, Problems};
@@ -27,6 +29,7 @@ pub struct Config {
     pub listener_tls: Option<ListenerTls>,
     /// In the order of `rules.upstreams`.
     pub upstreams: Vec<Upstream>,
+    pub started: Instant,
     name: String,
     text: String,
 }
@@ -46,7 +49,7 @@ impl Config {
         folder: &Path,
         sources: &mut Sources,
     ) -> Result<Self, ConfigError> {
-        let mut problems = Problems::default();
+        let (started, mut problems) = (Instant::now(), Problems::default());
         let rules = DeTable::parse(&text).and_then(|mut document| {
             expand::expand_table(document.get_mut(), folder, sources, &mut problems);
             problems.is_empty().then(|| schema::Rules::deserialize(Deserializer::from(document))).transpose()
@@ -61,7 +64,7 @@ impl Config {
                     .map(|(name, section)| Upstream::load(name, section, &mut loader))
                     .collect();
                 if problems.is_empty() {
-                    return Ok(Self { rules, listener_tls, upstreams, name, text });
+                    return Ok(Self { rules, listener_tls, upstreams, started, name, text });
                 }
             }
             Ok(None) => {}
@@ -77,6 +80,15 @@ impl Config {
         let url = emit::string(url);
         let text = format!("upstreams.default.urls = [{url}]\ntenants.'*'.unrestricted = true\n");
         Self::parse(name.to_owned(), text, Path::new(""), &mut Sources::default())
+    }
+
+    pub fn size(&self) -> usize {
+        self.text.len()
+    }
+
+    /// The first four bytes of the text's SHA-256.
+    pub fn hash(&self) -> u64 {
+        Sha256::digest(&self.text)[..4].iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte))
     }
 
     pub fn locate(&self, problems: Problems) -> ConfigError {

@@ -1,67 +1,41 @@
 //! Counting publishes in fixed memory, and exporting the counts. Counters outlive a reload.
 
+mod distinct;
 mod family;
 mod health;
 mod labels;
+pub mod needs;
+mod positions;
+pub mod report;
 mod rotation;
 mod routed;
+mod specs;
+pub mod tap;
+mod upkeep;
+mod usage;
 
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
+use prometheus::proto::MetricType;
 use prometheus::{Registry, TextEncoder};
 
-use crate::key::{self, shape::shape};
-use crate::policy::{Decision, Note, Prefix, Reason};
-use family::{Family, Shard, Slot, Spec};
+use crate::key::{self, KeyBuf, shape::shape};
+use crate::policy::explain::Outcome;
+use crate::policy::{Decision, Note, Prefix, Reason, Snapshot};
+use distinct::Distinct;
+use family::{Family, Shard, Slot};
 use labels::Labels;
+use needs::Needs;
+use positions::Positions;
+use report::{Miss, Totals};
 use routed::{PrefixId, RoutedPrefixes};
+use tap::{Sighting, Tap};
+use usage::Usage;
 
-pub use health::{Health, UpstreamMetrics};
-
-const PUBLISHES: Spec = Spec {
-    name: "keyway_publishes_total",
-    help: "Publishes received.",
-    labels: &["tenant", "exchange", "protocol"],
-    open_labels: 2,
-    capacity: 350,
-};
-const SHAPES: Spec = Spec {
-    name: "keyway_key_publishes_total",
-    help: "Publishes by the shape of their routing key, which is the key with its ids folded.",
-    labels: &["tenant", "exchange", "shape"],
-    open_labels: 3,
-    capacity: 800,
-};
-const UNKNOWN_PREFIXES: Spec = Spec {
-    name: "keyway_unknown_prefix_total",
-    help: "Publishes whose routing key starts with a word that the exchange does not know.",
-    labels: &["tenant", "exchange", "prefix"],
-    open_labels: 3,
-    capacity: 200,
-};
-const UNROUTABLE: Spec = Spec {
-    name: "keyway_unroutable_total",
-    help: "Publishes that matched no binding, by where that showed.",
-    labels: &["tenant", "exchange", "stage"],
-    open_labels: 2,
-    capacity: 200,
-};
-const REFUSED: Spec = Spec {
-    name: "keyway_refused_total",
-    help: "Publishes, declares, binds and consumes that were refused, or would be in report mode.",
-    labels: &["tenant", "exchange", "reason", "mode"],
-    open_labels: 2,
-    capacity: 200,
-};
-
-const RENAMED: Spec = Spec {
-    name: "keyway_renamed_total",
-    help: "Publishes that still had an old key, by the `from` of the rule that renamed it.",
-    labels: &["tenant", "exchange", "rule"],
-    open_labels: 3,
-    capacity: 150,
-};
+pub use health::{Counted, Health, UpstreamMetrics};
+pub use labels::OTHER;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Protocol {
@@ -117,15 +91,29 @@ pub struct Recorder {
     publishes: Shard,
     shapes: Shard,
     unknown_prefixes: Shard,
+    /// For the rules of this generation.
+    rule_uses: (u64, Option<Shard>),
 }
 
 impl Recorder {
     #[inline]
     pub fn count_publish(&mut self, series: &Series) {
-        self.publishes.add(series.tally.publishes);
-        self.shapes.add(series.shape);
+        self.publishes.add(series.tally.publishes.index());
+        self.shapes.add(series.shape.index());
         if let Some(slot) = series.unknown_prefix {
-            self.unknown_prefixes.add(slot);
+            self.unknown_prefixes.add(slot.index());
+        }
+    }
+
+    #[inline]
+    pub fn count_rule_uses(&mut self, insight: &Insight, generation: u64, rules: &[u32]) {
+        if generation > self.rule_uses.0 {
+            self.rule_uses = (generation, insight.usage.new_shard(generation));
+        }
+        if let (known, Some(shard)) = &mut self.rule_uses
+            && *known == generation
+        {
+            rules.iter().for_each(|&rule| shard.add(rule as usize));
         }
     }
 }
@@ -137,65 +125,96 @@ pub struct Insight {
     unroutable: Family,
     refused: Family,
     renamed: Family,
+    misses: Family,
     routed: RoutedPrefixes,
+    distinct: Distinct,
+    pub positions: Positions,
+    /// How often `positions` has changed.
+    foldings: AtomicU64,
+    history: Mutex<VecDeque<Totals>>,
+    pub usage: Usage,
+    pub needs: Needs,
+    pub tap: Tap,
     pub health: Health,
     registry: Registry,
 }
 
 impl Insight {
-    /// Starts the thread that lets newly frequent labels in. It ends when the last handle is dropped.
+    /// Starts the background thread. It ends when the last handle is dropped.
     pub fn start() -> std::io::Result<Arc<Self>> {
         let registry = Registry::new();
-        let family = |spec| Family::registered(spec, &registry);
+        let family = |spec| Family::new(spec).registered(&registry);
+        let (routed, positions, foldings, history, usage, needs, tap) = Default::default();
         let insight = Arc::new(Self {
-            publishes: family(&PUBLISHES),
-            shapes: family(&SHAPES),
-            unknown_prefixes: family(&UNKNOWN_PREFIXES),
-            unroutable: family(&UNROUTABLE),
-            refused: family(&REFUSED),
-            renamed: family(&RENAMED),
-            routed: RoutedPrefixes::default(),
+            publishes: family(&specs::PUBLISHES),
+            shapes: family(&specs::SHAPES),
+            unknown_prefixes: family(&specs::UNKNOWN_PREFIXES),
+            unroutable: family(&specs::UNROUTABLE),
+            refused: family(&specs::REFUSED),
+            renamed: family(&specs::RENAMED),
+            misses: Family::new(&specs::MISSES),
+            distinct: Distinct::new(specs::PUBLISHES.capacity),
             health: Health::registered(&registry),
+            routed,
+            positions,
+            foldings,
+            history,
+            usage,
+            needs,
+            tap,
             registry,
         });
         let weak = Arc::downgrade(&insight);
-        std::thread::Builder::new().name("insight".into()).spawn(move || Self::rotate_series(&weak))?;
+        std::thread::Builder::new().name("insight".into()).spawn(move || upkeep::run(&weak))?;
         Ok(insight)
     }
 
-    fn families(&self) -> [&Family; 6] {
-        [
-            &self.publishes,
-            &self.shapes,
-            &self.unknown_prefixes,
-            &self.unroutable,
-            &self.refused,
-            &self.renamed,
-        ]
+    /// Call before anything is decided with `snapshot`.
+    pub fn adopt(&self, snapshot: &Snapshot) {
+        self.usage.adopt(snapshot);
+        self.health.describe(snapshot);
     }
 
-    fn rotate_series(insight: &Weak<Self>) {
-        let mut rotations = [(); 6].map(|()| rotation::Rotation::default());
-        while let Some(insight) = insight.upgrade() {
-            rotations.iter_mut().zip(insight.families()).for_each(|(rotation, family)| rotation.step(family));
-            drop(insight);
-            std::thread::sleep(Duration::from_secs(1));
+    /// The Prometheus text format. Scrapes must take turns.
+    pub fn render(&self, buffered_bytes: usize) -> prometheus::Result<String> {
+        self.health.buffered_bytes.set(buffered_bytes as i64);
+        self.health.distinct_keys.reset();
+        let slots = self
+            .publishes
+            .series()
+            .into_iter()
+            .filter_map(|(labels, slot, _)| Some((labels.values().nth(1)?, slot)));
+        for (exchange, keys) in self.distinct.by_exchange(slots) {
+            self.health.distinct_keys.with_label_values(&[exchange]).set(keys);
         }
+        let mut families = self.registry.gather();
+        let folded: Vec<_> = self.positions.list().into_iter().map(|place| (place.into(), 1.0)).collect();
+        if !folded.is_empty() {
+            let help = "1 for the position after these words, which keeps taking new values and is folded in shapes.";
+            families.push(family::exported(
+                "keyway_high_cardinality",
+                help,
+                MetricType::GAUGE,
+                &["exchange", "after"],
+                folded,
+            ));
+        }
+        TextEncoder::new().encode_to_string(&families)
     }
 
-    /// The Prometheus text format.
-    pub fn render(&self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.registry.gather())
-    }
-
-    /// Changes whenever a [`Series`] that was resolved earlier may have become wrong.
+    /// Changes whenever a [`Series`] that was resolved earlier may have become wrong, or its key must be seen again.
     pub fn epoch(&self) -> u64 {
-        self.moved_on_arrival().into_iter().map(Family::epoch).sum()
+        let of_families: u64 = self.moved_on_arrival().into_iter().map(Family::epoch).sum();
+        of_families + self.foldings.load(Relaxed) + self.distinct.period() as u64
+    }
+
+    fn shape_of(&self, exchange: &[u8], key: &[u8]) -> KeyBuf {
+        self.positions.apply(exchange, shape(key))
     }
 
     pub fn resolve(&self, origin: Origin<'_>, decision: &Decision) -> Series {
         let mut labels = Labels::new(&[origin.tenant.as_bytes(), origin.exchange]);
-        let shape = shape(&decision.key);
+        let shape = self.shape_of(origin.exchange, &decision.key);
         let prefix = key::first_word(&shape);
         let mut folded = false;
         let mut slot = |family: &Family, last: &[u8]| {
@@ -204,6 +223,7 @@ impl Insight {
             slot
         };
         let publishes = slot(&self.publishes, origin.protocol.name().as_bytes());
+        self.distinct.add(publishes, &decision.key);
         let unjudged = (decision.prefix == Prefix::Unjudged).then(|| self.routed.id(origin.exchange, prefix));
         Series {
             tally: Tally { publishes, unjudged },
@@ -223,7 +243,7 @@ impl Insight {
     /// Each thread that counts publishes takes one, and keeps it.
     pub fn new_recorder(&self) -> Recorder {
         let [publishes, shapes, unknown_prefixes] = self.moved_on_arrival().map(Family::new_shard);
-        Recorder { publishes, shapes, unknown_prefixes }
+        Recorder { publishes, shapes, unknown_prefixes, rule_uses: (0, None) }
     }
 
     #[inline]
@@ -231,7 +251,8 @@ impl Insight {
         [&self.publishes, &self.shapes, &self.unknown_prefixes]
     }
 
-    pub fn count_refusal(&self, tally: Tally, reason: Reason) {
+    pub fn count_refusal(&self, tally: Tally, reason: Reason, key: &[u8]) {
+        self.count_miss(tally, Miss::Refused, key);
         self.count(&self.refused, tally, &[reason.name().as_bytes(), b"enforce"]);
     }
 
@@ -251,6 +272,10 @@ impl Insight {
             match note {
                 Note::Renamed(rule) => self.count(&self.renamed, tally, &[rule.as_bytes()]),
                 Note::Reported(refusal) => self.count_report(tally, refusal.reason()),
+                Note::Copies(copies) => {
+                    let [tenant, exchange] = self.publishes.labels_of(tally.publishes).array();
+                    copies.iter().for_each(|key| self.needs.note_copy(&tenant, exchange.as_bytes(), key));
+                }
                 Note::Alternate => {
                     self.count_unroutable(tally, Stage::Alternate, &decision.key);
                     // Reaching the safety net does not make a prefix known.
@@ -262,6 +287,18 @@ impl Insight {
     }
 
     pub fn count_unroutable(&self, tally: Tally, stage: Stage, key: &[u8]) {
+        self.count_miss(tally, Miss::Unroutable, key);
+        if stage == Stage::Broker && self.tap.is_heard() {
+            let [tenant, exchange] = self.publishes.labels_of(tally.publishes).array();
+            let sighting = Sighting {
+                tenant: &tenant,
+                exchange: exchange.as_bytes(),
+                key,
+                final_key: key,
+                outcome: Outcome::Unroutable,
+            };
+            self.tap.show(&sighting, || (Some("the broker had no queue for it".into()), Vec::new()));
+        }
         let stage = match stage {
             Stage::Rules => "rules",
             Stage::Alternate => "alternate",
@@ -278,6 +315,11 @@ impl Insight {
         if let Some(prefix) = tally.unjudged {
             self.routed.insert(prefix);
         }
+    }
+
+    fn count_miss(&self, tally: Tally, miss: Miss, key: &[u8]) {
+        let shape = self.shape_of(self.publishes.labels_of(tally.publishes).value(1), key);
+        self.count(&self.misses, tally, &[&shape, miss.name().as_bytes()]);
     }
 
     /// Counts under the publish's tenant and exchange, followed by `rest`.

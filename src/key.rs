@@ -48,3 +48,12 @@ pub fn parts(pattern: &[u8]) -> impl Iterator<Item = Part<'_>> {
 pub fn text(key: &[u8]) -> String {
     String::from_utf8_lossy(key).into_owned()
 }
+
+/// The candidate that `word` is most likely a misspelling of, if any is close.
+pub fn nearest<'a>(word: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let (word, most) = (word.to_lowercase(), word.len().div_ceil(3));
+    let near_in_length = candidates.filter(|candidate| candidate.len().abs_diff(word.len()) <= most);
+    let distances =
+        near_in_length.map(|candidate| (strsim::osa_distance(&word, &candidate.to_lowercase()), candidate));
+    distances.min().filter(|(distance, _)| *distance <= most).map(|(_, candidate)| candidate)
+}

@@ -14,6 +14,7 @@ mod tenant;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use crate::config::schema::{Limits, Listen, Text};
 use crate::config::topology::Topology;
@@ -22,7 +23,7 @@ use exchange::{Compiler, Exchanges};
 use tenant::Tenants;
 
 pub use access::KnownQueues;
-pub use command::{Action, Ruling};
+pub use command::{ALTERNATE_EXCHANGE, Action, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Ruling};
 pub use decide::Scratch;
 pub use decision::{Copies, Decision, Delivery, Note, Prefix};
 pub use refusal::{Reason, Refusal};
@@ -39,11 +40,34 @@ pub struct Snapshot {
     pub listen: Listen,
     pub tls: Option<ListenerTls>,
     pub limits: Limits,
+    pub facts: Facts,
+    /// Every binding and rename. [`Decision::used`] holds indexes into it.
+    pub rule_names: Arc<[RuleName]>,
     upstreams: Upstreams,
     /// In the order of `upstreams`.
     topologies: Vec<Arc<Topology>>,
     tenants: Tenants,
     exchanges: Exchanges,
+}
+
+#[derive(Debug)]
+pub struct Facts {
+    /// Of the rules file's text. It fits in a metric's value.
+    pub hash: u64,
+    pub bytes: usize,
+    pub bindings: usize,
+    /// From the start of parsing.
+    pub compile_time: Duration,
+}
+
+/// A binding or a rename, in words that stay the same across a reload.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct RuleName {
+    /// The tenant whose own exchange it is in.
+    pub tenant: Option<Arc<str>>,
+    pub exchange: Arc<str>,
+    pub is_rename: bool,
+    pub text: Box<str>,
 }
 
 impl Snapshot {
@@ -59,17 +83,26 @@ impl Snapshot {
         let upstreams = Upstreams(config.upstreams.iter().cloned().map(Arc::new).collect());
         let mut compiler = Compiler::new(rules, &upstreams, &mut problems);
         let tenants = Tenants::compile(rules, &upstreams, &mut compiler, &mut problems);
-        let exchanges = compiler.exchanges;
+        let (exchanges, rule_names) = (compiler.exchanges, Arc::<[_]>::from(compiler.rule_names));
         let topologies = rules.upstreams.values().map(|section| Arc::new(section.declare.clone())).collect();
         if !problems.is_empty() {
             return Err(config.locate(problems));
         }
+        let bindings = rule_names.iter().filter(|rule| !rule.is_rename).count();
+        let facts = Facts {
+            hash: config.hash(),
+            bytes: config.size(),
+            bindings,
+            compile_time: config.started.elapsed(),
+        };
         let generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
         Ok(Self {
             generation,
             listen: rules.listen.clone(),
             tls: config.listener_tls.clone(),
             limits: rules.limits,
+            facts,
+            rule_names,
             upstreams,
             topologies,
             tenants,
@@ -84,6 +117,17 @@ impl Snapshot {
     /// The upstreams that have something to declare.
     pub fn topologies(&self) -> impl Iterator<Item = (&Arc<Upstream>, &Arc<Topology>)> {
         self.upstreams.0.iter().zip(&self.topologies).filter(|(_, topology)| !topology.is_empty())
+    }
+
+    /// The first words that the rules know for this tenant and exchange.
+    pub fn known_prefixes(&self, tenant: &str, exchange: &str) -> Vec<String> {
+        let Ok(Some(caller)) = self.caller(tenant) else { return Vec::new() };
+        let prefixes = self
+            .exchanges
+            .get(&caller, exchange.as_bytes())
+            .into_iter()
+            .flat_map(|exchange| &exchange.prefixes);
+        prefixes.map(|prefix| crate::key::text(prefix)).collect()
     }
 
     pub fn upstreams(&self) -> impl Iterator<Item = (UpstreamId, &Arc<Upstream>)> {

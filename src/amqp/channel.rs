@@ -6,6 +6,7 @@ mod requests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::closing::Closing;
 use super::context::{Context, Intake, Wires, close_for_failure};
@@ -52,6 +53,10 @@ pub struct Channel {
     /// For each unanswered `queue.declare`: whether the broker will name the queue.
     awaited_queues: VecDeque<bool>,
     awaits_last_name: bool,
+    /// The queue of the last `basic.get`. Polling it again is no news.
+    last_read: KeyBuf,
+    /// The one home delivery that is being timed: its tag, and when it was sent.
+    timed: Option<(u64, Instant)>,
     closing: Option<Closing>,
     /// Whether the session has this channel on its list to flush.
     pub is_listed: bool,
@@ -99,6 +104,8 @@ impl Channel {
             last_queue: KeyBuf::new(),
             awaited_queues: VecDeque::new(),
             awaits_last_name: false,
+            last_read: KeyBuf::new(),
+            timed: None,
             closing: None,
             is_listed: false,
             reported_backlog: 0,
@@ -175,6 +182,9 @@ impl Channel {
         if self.wants_fence && self.home.open_fences() == 0 {
             self.fence_unconfirmed(wires);
         }
+        if self.timed.is_none() && self.awaits_confirms() && self.home.holds(self.home.last_tag()) {
+            self.timed = Some((self.home.last_tag(), context.now));
+        }
         let can_reach_client = self.write_answers(context, wires);
         let (is_streaming, awaits_confirms) = (self.is_streaming(), self.awaits_confirms());
         if let Some(closing) = self.closing.as_mut().filter(|_| !is_streaming) {
@@ -225,6 +235,13 @@ impl Channel {
     pub fn backlog(&self) -> usize {
         let unsettled = if self.mode == Mode::Transaction { 0 } else { self.ledger.unsettled() };
         unsettled.saturating_sub(FENCE_EVERY) + self.ledger.unwritten_bytes() / UNWRITTEN_BYTES_PER_PUBLISH
+    }
+
+    /// Stops waiting for returns that only the metrics want.
+    pub fn stop_watching(&mut self, context: &Context) {
+        if self.mode == Mode::Plain && !self.has_asked_for_returns {
+            self.settle_unconfirmed(u64::MAX, context);
+        }
     }
 
     pub fn closing(&self) -> Option<&Closing> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
@@ -36,8 +36,8 @@ pub struct Context {
     pub answers: mpsc::UnboundedSender<(Ticket, Answer)>,
     /// Whether a channel holds budget that only reading on can free.
     pub must_read_on: bool,
-    /// Whether the broker goes unread because the client takes no deliveries.
-    pub is_client_behind: bool,
+    /// As of the last read.
+    pub now: Instant,
 }
 
 /// Whether a frame was taken.

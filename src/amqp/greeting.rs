@@ -31,10 +31,13 @@ pub async fn greet(hub: &Hub, client: &mut Socket, peer: IpAddr) -> Result<Greet
     let identity =
         Identity::admit(hub.snapshot(), login, peer).map_err(|error| refused(Code::ACCESS_REFUSED, error))?;
     let home = identity.caller.home;
+    let mut client_properties = start_ok.client_properties;
+    let hears_blocked = handshake::has_capability(&client_properties, "connection.blocked");
+    handshake::add_capability(&mut client_properties, "connection.blocked");
     let introduction = Introduction {
         upstream: identity.home().clone(),
         login: identity.login_on(home).clone(),
-        client_properties: start_ok.client_properties,
+        client_properties,
     };
 
     // The vhost comes last, so whether a warm connection fits is known only after the limits are agreed.
@@ -68,7 +71,11 @@ pub async fn greet(hub: &Hub, client: &mut Socket, peer: IpAddr) -> Result<Greet
     hub.topologies.ensure(&identity.home().name).await;
     accept::open(client)?;
     tracing::debug!(%peer, tenant = identity.caller.name, "client connected");
-    Ok(Greeted { session: Session::new(hub, identity, lease.endpoint.clone(), &tune), broker, lease })
+    Ok(Greeted {
+        session: Session::new(hub, identity, lease.endpoint.clone(), &tune, hears_blocked),
+        broker,
+        lease,
+    })
 }
 
 /// The server speaks before the client says who it is, so these are the first home's that has answered.

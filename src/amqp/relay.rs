@@ -125,7 +125,7 @@ impl Relay {
 
     fn handle_client_input(&mut self) {
         self.session.renew(&self.hub.rules(), &self.hub.rates);
-        self.session.set_client_behind(self.client.is_congested());
+        self.session.set_time(Instant::now());
         let mut wires = Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
         let input = self.client.input.pending();
         let (used, intake) =
@@ -148,12 +148,14 @@ impl Relay {
 
     fn poll_broker(&mut self, cx: &mut Context<'_>) -> bool {
         if !self.can_read_broker() {
+            self.session.handle_unread_broker();
             return false;
         }
         match self.broker.poll_fill(cx) {
             Poll::Pending => return false,
             Poll::Ready(Err(error)) => self.session.lose_broker(&error.to_string()),
             Poll::Ready(Ok(())) => {
+                self.session.set_time(Instant::now());
                 let mut wires =
                     Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
                 let used = self.session.handle_broker(self.broker.input.pending(), &mut wires);

@@ -12,6 +12,7 @@ use super::channel::Channel;
 use super::closing::Closing;
 use super::context::{Context, Intake, Wires};
 use crate::config::Endpoint;
+use crate::insight::Counted;
 use crate::policy::{Scratch, Snapshot, UpstreamId};
 use crate::publish::{Desk, Hub, Identity, Rates};
 use crate::upstream::{Answer, Parcel, Ticket};
@@ -32,6 +33,9 @@ pub struct Session {
     failing_since: Option<Instant>,
     /// Whether the home connection is to stay open when the client's ends.
     is_parking: bool,
+    /// Whether the client can be sent `connection.blocked`. keyway asks the broker for it either way.
+    hears_blocked: bool,
+    blocked: Option<Counted>,
     pub answers: mpsc::UnboundedReceiver<(Ticket, Answer)>,
 }
 
@@ -95,7 +99,13 @@ impl Channels {
 }
 
 impl Session {
-    pub fn new(hub: &Hub, identity: Identity, endpoint: Endpoint, tune: &TuneOk) -> Self {
+    pub fn new(
+        hub: &Hub,
+        identity: Identity,
+        endpoint: Endpoint,
+        tune: &TuneOk,
+        hears_blocked: bool,
+    ) -> Self {
         // No more answers can wait than there are parcels out, and the budget bounds those.
         let (sender, answers) = mpsc::unbounded_channel();
         let context = Context {
@@ -110,7 +120,7 @@ impl Session {
             parcels: Vec::new(),
             answers: sender,
             must_read_on: false,
-            is_client_behind: false,
+            now: Instant::now(),
         };
         let (channels, channel_max) = (Channels::default(), tune.channel_max);
         Self {
@@ -121,6 +131,8 @@ impl Session {
             closing: None,
             failing_since: None,
             is_parking: false,
+            hears_blocked,
+            blocked: None,
             answers,
         }
     }
@@ -281,11 +293,16 @@ impl Session {
                     self.channels.touch_all(|channel| channel.settle_unconfirmed(u64::MAX, &self.context));
                     self.begin_closing().broker_closed();
                 }
-                // Such as `connection.blocked`, which the next client would never have heard.
-                _ => {
+                id @ (MethodId::BLOCKED | MethodId::UNBLOCKED) => {
+                    // The next client would not know.
                     self.context.is_reusable = false;
-                    wires.client.extend_from_slice(frame.bytes);
+                    self.blocked = (id == MethodId::BLOCKED)
+                        .then(|| Counted::within(&self.context.home_metrics.blocked));
+                    if self.hears_blocked {
+                        wires.client.extend_from_slice(frame.bytes);
+                    }
                 }
+                _ => wires.client.extend_from_slice(frame.bytes),
             }
         }
         Ok(())
@@ -406,8 +423,16 @@ impl Session {
         self.context.parcels.drain(..)
     }
 
-    pub fn set_client_behind(&mut self, is_behind: bool) {
-        self.context.is_client_behind = is_behind;
+    pub fn set_time(&mut self, now: Instant) {
+        self.context.now = now;
+    }
+
+    /// The broker goes unread while the client takes no deliveries, so our fences get no answers.
+    /// That must not keep the client from publishing.
+    pub fn handle_unread_broker(&mut self) {
+        if !self.wants_client_input() {
+            self.channels.touch_all(|channel| channel.stop_watching(&self.context));
+        }
     }
 
     pub fn has_broker(&self) -> bool {

@@ -5,12 +5,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prometheus::IntGauge;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::task::TaskTracker;
 
 use crate::admin::Admin;
-use crate::insight::Protocol;
+use crate::insight::{Counted, Protocol};
 use crate::net::tls::{self, Stream};
 use crate::publish::Hub;
 
@@ -23,15 +22,6 @@ pub struct Listener {
     name: &'static str,
     pub address: SocketAddr,
     socket: TcpListener,
-}
-
-/// One connection in the gauge.
-struct Counted(IntGauge);
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.dec();
-    }
 }
 
 impl Listener {
@@ -79,8 +69,7 @@ impl Listener {
             };
             let is_full = open.get() as usize >= hub.rules().limits.max_connections.get();
             if !is_full {
-                open.inc();
-                let (counted, hub) = (Counted(open.clone()), hub.clone());
+                let (counted, hub) = (Counted::within(&open), hub.clone());
                 clients.spawn(async move {
                     let config = hub.rules().tls.as_ref().map(|tls| match protocol {
                         Protocol::Amqp => tls.amqp.clone(),

@@ -76,9 +76,10 @@ pub async fn keep_current(
 impl Reloader {
     fn reload(&mut self) -> Result<(), String> {
         let loaded = self.file.load().map_err(|error| error.to_string());
-        self.hub.insight.health.last_reload_successful.set(loaded.is_ok().into());
-        let snapshot =
-            loaded.inspect_err(|cause| tracing::error!(cause, "reload failed; the old rules stand"))?;
+        let snapshot = loaded.inspect_err(|cause| {
+            tracing::error!(cause, "reload failed; the old rules stand");
+            self.hub.insight.health.note_reload(Some(cause.clone()));
+        })?;
         let addresses = |rules: &Snapshot| [rules.listen.amqp, rules.listen.http, rules.listen.admin];
         if addresses(&snapshot) != addresses(&self.hub.rules()) {
             tracing::warn!("the addresses under [listen] take effect at the next start");

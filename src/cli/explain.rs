@@ -8,7 +8,7 @@ use clap::Args;
 
 use super::Error;
 use crate::app::RulesFile;
-use crate::policy::explain::{Explanation, Question, Target};
+use crate::policy::explain::{Explanation, Question};
 use crate::policy::{Scratch, Snapshot};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -56,22 +56,11 @@ impl Explain {
 }
 
 fn describe(explanation: &Explanation, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "outcome   {}", format!("{:?}", explanation.outcome).to_lowercase())?;
+    writeln!(out, "outcome   {}", explanation.outcome.name())?;
     writeln!(out, "key       {:?}", explanation.routing_key)?;
     explanation.reason.iter().try_for_each(|reason| writeln!(out, "reason    {reason}"))?;
     explanation.reported.iter().try_for_each(|reason| writeln!(out, "reported  {reason}"))?;
-    explanation.deliveries.iter().try_for_each(|delivery| {
-        let target = match &delivery.target {
-            Target::Queue(name) => format!("queue {name:?}"),
-            Target::Exchange(name) => format!("exchange {name:?} with key {:?}", delivery.routing_key),
-        };
-        writeln!(
-            out,
-            "delivery  {}: {target}{}",
-            delivery.upstream,
-            if delivery.optional { ", optional" } else { "" }
-        )
-    })
+    explanation.deliveries.iter().try_for_each(|delivery| writeln!(out, "delivery  {delivery}"))
 }
 
 /// A bad line gets an `error` line in its place, so that answers stay beside their questions.

@@ -246,6 +246,21 @@ pub struct Binding {
     pub optional: bool,
 }
 
+impl fmt::Display for Binding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.key.iter().try_for_each(|key| write!(f, "{key} "))?;
+        self.headers.iter().try_for_each(|headers| {
+            write!(f, "{} ", crate::wire::json::from_table(headers.get_ref().table()))
+        })?;
+        self.present.iter().try_for_each(|name| write!(f, "has {name} "))?;
+        let Destination { upstream, exchange, queue, local, key } = self.to.get_ref();
+        let parts =
+            [("exchange", exchange), ("queue", queue), ("local", local), ("on", upstream), ("as", key)];
+        f.write_str("→")?;
+        parts.iter().try_for_each(|(word, part)| part.iter().try_for_each(|part| write!(f, " {word} {part}")))
+    }
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Destination {

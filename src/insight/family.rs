@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 use crossbeam::queue::ArrayQueue;
 use prometheus::Registry;
 use prometheus::core::{Collector, Desc};
-use prometheus::proto::{Counter, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::labels::{Labels, OTHER};
 
@@ -42,9 +42,13 @@ impl Slot {
 pub struct Shard(Arc<[AtomicU64]>);
 
 impl Shard {
+    pub fn of(counts: &Arc<[AtomicU64]>) -> Self {
+        Self(counts.clone())
+    }
+
     #[inline]
-    pub fn add(&mut self, slot: Slot) {
-        let count = &self.0[slot.index()];
+    pub fn add(&mut self, index: usize) {
+        let count = &self.0[index];
         count.store(count.load(Relaxed) + 1, Relaxed);
     }
 }
@@ -78,23 +82,31 @@ struct Books {
     shards: Vec<Arc<[AtomicU64]>>,
     /// By slot: what it inherited from retired slots, less what it left to others. It wraps around.
     transfers: Vec<u64>,
-    /// Slots that lost their series but that a thread may still add to.
-    retired: Vec<Slot>,
+    /// Slots that lost their series but that a thread may still add to. Each has the series that inherits its count.
+    retired: Vec<(Slot, Slot)>,
 }
 
 impl Books {
+    fn settle_estates(&mut self) {
+        for (slot, heir) in self.retired.clone() {
+            let count = self.total(slot);
+            self.transfers[slot.index()] = self.transfers[slot.index()].wrapping_sub(count);
+            self.transfers[heir.index()] = self.transfers[heir.index()].wrapping_add(count);
+        }
+    }
+
     fn total(&self, slot: Slot) -> u64 {
         let counts = self.shards.iter().map(|shard| shard[slot.index()].load(Relaxed));
         counts.fold(self.transfers[slot.index()], u64::wrapping_add)
     }
 }
 
-fn zeros(count: usize) -> Arc<[AtomicU64]> {
+pub fn zeros(count: usize) -> Arc<[AtomicU64]> {
     (0..count).map(|_| AtomicU64::new(0)).collect()
 }
 
 impl Family {
-    pub fn registered(spec: &'static Spec, registry: &Registry) -> Self {
+    pub fn new(spec: &'static Spec) -> Self {
         let names = spec.labels.iter().map(|name| name.to_string()).collect();
         let unused = Arc::new(Labels::new(&vec![OTHER.as_bytes(); spec.labels.len()]));
         let index = Index {
@@ -105,7 +117,7 @@ impl Family {
         let common = zeros(spec.capacity);
         let books =
             Books { shards: vec![common.clone()], transfers: vec![0; spec.capacity], retired: Vec::new() };
-        let family = Self(Arc::new(Shared {
+        Self(Arc::new(Shared {
             spec,
             description: Desc::new(spec.name.into(), spec.help.into(), names, Default::default())
                 .expect("valid names"),
@@ -114,13 +126,20 @@ impl Family {
             books: Mutex::new(books),
             epoch: AtomicU64::new(0),
             samples: ArrayQueue::new(SAMPLES),
-        }));
-        registry.register(Box::new(family.clone())).expect("each family is registered once");
-        family
+        }))
+    }
+
+    pub fn registered(self, registry: &Registry) -> Self {
+        registry.register(Box::new(self.clone())).expect("each family is registered once");
+        self
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.0.spec.capacity
     }
 
     pub fn new_shard(&self) -> Shard {
-        Shard(self.lock().shards.push_mut(zeros(self.0.spec.capacity)).clone())
+        Shard::of(self.lock().shards.push_mut(zeros(self.0.spec.capacity)))
     }
 
     pub fn count(&self, labels: &Labels) {
@@ -158,7 +177,7 @@ impl Family {
     fn fold(&self, labels: &Labels, find: impl Fn(&Labels, usize) -> Option<Slot>) -> Slot {
         let (open, mut labels) = (self.0.spec.open_labels, labels.clone());
         let found = (1..=open).find_map(|folds| {
-            labels = labels.folding(open - folds);
+            labels = labels.replacing(open - folds, OTHER.as_bytes());
             find(&labels, self.reserve(folds))
         });
         found.unwrap_or_default()
@@ -211,7 +230,7 @@ impl Family {
     /// Every series with its count.
     pub fn series(&self) -> Vec<(Arc<Labels>, Slot, u64)> {
         let mut books = self.lock();
-        self.fold_retired(&mut books);
+        books.settle_estates();
         self.0
             .index
             .load()
@@ -223,30 +242,46 @@ impl Family {
 
     /// Gives `labels` a series in place of the one in `victim`, whose count moves to `__other__`.
     pub fn swap(&self, victim: Slot, labels: &Labels) -> Option<Slot> {
-        let mut lock = self.lock();
-        let slot = self.admit(&lock, labels, LAST_RESORT)?;
-        self.edit(&lock, |index| index.slots.remove(&index.labels[victim.index()]));
-        lock.retired.push(victim);
-        self.0.epoch.fetch_add(1, Relaxed);
+        let slot = self.admit(&self.lock(), labels, LAST_RESORT)?;
+        self.retire(vec![victim]);
         Some(slot)
+    }
+
+    /// Ends these series. Their counts move to `__other__`.
+    pub fn retire(&self, slots: Vec<Slot>) {
+        let books = self.lock();
+        let heir =
+            |slot| self.fold(&self.labels_of(slot), |labels, reserve| self.admit(&books, labels, reserve));
+        let successions = slots.into_iter().map(|slot| (slot, heir(slot))).collect();
+        self.end_series(books, successions);
+    }
+
+    /// Ends these series. Each count moves to the given labels, if those have or can get a series.
+    pub fn merge(&self, merges: Vec<(Slot, Labels)>) {
+        let books = self.lock();
+        let admit = |labels: &Labels, reserve| self.admit(&books, labels, reserve);
+        let heir = |labels: &Labels| admit(labels, LAST_RESORT).unwrap_or_else(|| self.fold(labels, admit));
+        let successions = merges.iter().map(|(slot, labels)| (*slot, heir(labels))).collect();
+        self.end_series(books, successions);
+    }
+
+    fn end_series(&self, mut books: MutexGuard<'_, Books>, successions: Vec<(Slot, Slot)>) {
+        if !successions.is_empty() {
+            self.edit(&books, |index| {
+                successions.iter().for_each(|(slot, _)| _ = index.slots.remove(&index.labels[slot.index()]))
+            });
+            books.retired.extend(successions);
+            self.0.epoch.fetch_add(1, Relaxed);
+        }
     }
 
     /// Frees the retired slots. By now, every thread has seen the new epoch or has been idle.
     pub fn release_retired(&self) {
         let mut books = self.lock();
         if !books.retired.is_empty() {
-            self.fold_retired(&mut books);
-            self.edit(&books, |index| index.free.extend(&books.retired));
+            books.settle_estates();
+            self.edit(&books, |index| index.free.extend(books.retired.iter().map(|(slot, _)| slot)));
             books.retired.clear();
-        }
-    }
-
-    fn fold_retired(&self, books: &mut Books) {
-        for slot in books.retired.clone() {
-            let heir = self.fold(&self.labels_of(slot), |labels, reserve| self.admit(books, labels, reserve));
-            let (count, transfers) = (books.total(slot), &mut books.transfers);
-            transfers[slot.index()] = transfers[slot.index()].wrapping_sub(count);
-            transfers[heir.index()] = transfers[heir.index()].wrapping_add(count);
         }
     }
 }
@@ -257,24 +292,41 @@ impl Collector for Family {
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        let spec = self.0.spec;
-        let metric = |(labels, _, count): (Arc<Labels>, Slot, u64)| {
-            let pairs = spec.labels.iter().zip(labels.values()).map(|(name, value)| {
-                let mut pair = LabelPair::default();
-                pair.set_name(name.to_string());
-                pair.set_value(value);
-                pair
-            });
-            let (mut metric, mut counter) = (Metric::from_label(pairs.collect()), Counter::default());
-            counter.set_value(count as f64);
-            metric.set_counter(counter);
-            metric
-        };
-        let mut family = MetricFamily::default();
-        family.set_name(spec.name.into());
-        family.set_help(spec.help.into());
-        family.set_field_type(MetricType::COUNTER);
-        family.set_metric(self.series().into_iter().map(metric).collect());
-        vec![family]
+        let Spec { name, help, labels, .. } = *self.0.spec;
+        let rows =
+            self.series().into_iter().map(|(labels, _, count)| (labels.values().collect(), count as f64));
+        vec![exported(name, help, MetricType::COUNTER, labels, rows.collect())]
     }
+}
+
+/// A counter or a gauge, from each series' label values and number.
+pub fn exported(
+    name: &str,
+    help: &str,
+    kind: MetricType,
+    labels: &[&str],
+    rows: Vec<(Vec<String>, f64)>,
+) -> MetricFamily {
+    let metric = |(values, number): (Vec<String>, f64)| {
+        let pairs = labels.iter().zip(values).map(|(name, value)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.to_string());
+            pair.set_value(value);
+            pair
+        });
+        // The encoder reads the one that the family's type names.
+        let (mut metric, mut counter, mut gauge) =
+            (Metric::from_label(pairs.collect()), Counter::default(), Gauge::default());
+        counter.set_value(number);
+        gauge.set_value(number);
+        metric.set_counter(counter);
+        metric.set_gauge(gauge);
+        metric
+    };
+    let mut family = MetricFamily::default();
+    family.set_name(name.into());
+    family.set_help(help.into());
+    family.set_field_type(kind);
+    family.set_metric(rows.into_iter().map(metric).collect());
+    family
 }

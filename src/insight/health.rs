@@ -1,20 +1,42 @@
-//! The metrics whose labels no client can influence.
+//! The metrics that are not counts of publishes.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
 
 use prometheus::core::Collector;
-use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{
+    Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry,
+};
 
 use super::Protocol;
+use crate::policy::Snapshot;
+
+const CONFIRM_BUCKETS: [f64; 9] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0, 5.0];
 
 pub struct Health {
-    pub last_reload_successful: IntGauge,
+    last_reload: Mutex<Reload>,
+    last_reload_successful: IntGauge,
+    config: [Gauge; 4],
+    pub(super) buffered_bytes: IntGauge,
+    pub(super) distinct_keys: GaugeVec,
     connections: IntGaugeVec,
     upstream_up: IntGaugeVec,
+    upstream_blocked: IntGaugeVec,
     deliveries: IntCounterVec,
+    confirm_seconds: HistogramVec,
     resends: IntCounterVec,
     declare_errors: IntCounterVec,
 }
 
-/// One upstream's counters, looked up once.
+/// The last time that the rules were read.
+#[derive(Clone)]
+pub struct Reload {
+    pub time: SystemTime,
+    pub error: Option<String>,
+}
+
+/// One upstream's metrics, looked up once.
 #[derive(Clone)]
 pub struct UpstreamMetrics {
     pub confirmed: IntCounter,
@@ -23,6 +45,24 @@ pub struct UpstreamMetrics {
     pub failed: IntCounter,
     pub dropped: IntCounter,
     pub resends: IntCounter,
+    pub confirm_seconds: Histogram,
+    pub blocked: IntGauge,
+}
+
+/// Counts as one in a gauge for as long as it lives.
+pub struct Counted(IntGauge);
+
+impl Counted {
+    pub fn within(gauge: &IntGauge) -> Self {
+        gauge.inc();
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
 }
 
 impl Health {
@@ -36,18 +76,50 @@ impl Health {
         let counters =
             |name, help, labels| register(registry, IntCounterVec::new(Opts::new(name, help), labels));
 
+        #[cfg(target_os = "linux")]
+        registry
+            .register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))
+            .expect("it is registered once");
         let build = gauges("keyway_build_info", "Always 1, labelled with the running version.", &["version"]);
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+        let config = [
+            ("keyway_config_hash", "A hash of the rules file that is being served."),
+            ("keyway_config_bytes", "The size of the rules file that is being served."),
+            ("keyway_config_bindings", "The bindings in the rules that are being served."),
+            ("keyway_config_compile_seconds", "How long those rules took to read and compile."),
+        ];
         let reload =
             IntGauge::new("keyway_config_last_reload_successful", "Whether the rules last read were taken.");
-        let health = Self {
+        let buffered = IntGauge::new("keyway_buffered_bytes", "What counts against max_buffered_bytes.");
+        let distinct = Opts::new(
+            "keyway_distinct_keys",
+            "An estimate of the different routing keys of the last minutes.",
+        );
+        let confirms = HistogramOpts::new(
+            "keyway_confirm_seconds",
+            "The time to the broker's confirm, for a sample of deliveries.",
+        );
+        Self {
+            last_reload: Mutex::new(Reload { time: SystemTime::now(), error: None }),
             last_reload_successful: register(registry, reload),
+            config: config.map(|(name, help)| register(registry, Gauge::new(name, help))),
+            buffered_bytes: register(registry, buffered),
+            distinct_keys: register(registry, GaugeVec::new(distinct, &["exchange"])),
             connections: gauges("keyway_connections", "Open client connections.", &["protocol"]),
             upstream_up: gauges("keyway_upstream_up", "Whether the upstream answers.", &["upstream"]),
+            upstream_blocked: gauges(
+                "keyway_upstream_blocked",
+                "Connections that the broker has blocked.",
+                &["upstream"],
+            ),
             deliveries: counters(
                 "keyway_deliveries_total",
                 "What became of deliveries.",
                 &["upstream", "result"],
+            ),
+            confirm_seconds: register(
+                registry,
+                HistogramVec::new(confirms.buckets(CONFIRM_BUCKETS.into()), &["upstream"]),
             ),
             resends: counters(
                 "keyway_resends_total",
@@ -59,9 +131,26 @@ impl Health {
                 "Items of `declare` that failed.",
                 &["upstream"],
             ),
-        };
-        health.last_reload_successful.set(1);
-        health
+        }
+    }
+
+    pub(super) fn describe(&self, snapshot: &Snapshot) {
+        let facts = &snapshot.facts;
+        let values =
+            [facts.hash as f64, facts.bytes as f64, facts.bindings as f64, facts.compile_time.as_secs_f64()];
+        self.config.iter().zip(values).for_each(|(gauge, value)| gauge.set(value));
+        snapshot.upstreams().for_each(|(_, upstream)| _ = self.upstream(&upstream.name));
+        self.note_reload(None);
+    }
+
+    pub fn note_reload(&self, error: Option<String>) {
+        self.last_reload_successful.set(error.is_none().into());
+        *self.last_reload.lock().unwrap_or_else(PoisonError::into_inner) =
+            Reload { time: SystemTime::now(), error };
+    }
+
+    pub fn last_reload(&self) -> Reload {
+        self.last_reload.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn connections(&self, protocol: Protocol) -> IntGauge {
@@ -90,6 +179,8 @@ impl Health {
             failed: result("failed"),
             dropped: result("dropped"),
             resends: self.resends.with_label_values(&[name]),
+            confirm_seconds: self.confirm_seconds.with_label_values(&[name]),
+            blocked: self.upstream_blocked.with_label_values(&[name]),
         }
     }
 }

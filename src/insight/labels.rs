@@ -54,12 +54,24 @@ impl Labels {
         Self(SmallVec::from_slice(&self.0[..self.ended_values().take(count).map(<[u8]>::len).sum()]))
     }
 
-    /// With [`OTHER`] as the value at `position`.
-    pub fn folding(&self, position: usize) -> Self {
-        let mut folded = Self::default();
+    pub fn value(&self, position: usize) -> &[u8] {
+        self.ended_values().nth(position).map_or(&[], |value| &value[..value.len() - 1])
+    }
+
+    /// The first values.
+    pub fn array<const N: usize>(&self) -> [String; N] {
+        std::array::from_fn(|position| crate::key::text(self.value(position)))
+    }
+
+    pub fn replacing(&self, position: usize, new: &[u8]) -> Self {
+        let mut replaced = Self::default();
         for (index, value) in self.ended_values().enumerate() {
-            if index == position { folded.push(OTHER.as_bytes()) } else { folded.0.extend_from_slice(value) }
+            if index == position { replaced.push(new) } else { replaced.0.extend_from_slice(value) }
         }
-        folded
+        replaced
+    }
+
+    pub fn is_folded(&self) -> bool {
+        self.ended_values().any(|value| value.strip_suffix(&[END]) == Some(OTHER.as_bytes()))
     }
 }

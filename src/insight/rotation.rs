@@ -2,11 +2,13 @@
 
 use heavykeeper::TopK;
 
-use super::family::{Family, SWAPS};
-use super::labels::{Labels, OTHER};
+use super::family::{Family, SWAPS, Slot};
+use super::labels::Labels;
 
 /// What is left of a series' activity after one step. It remembers about as many steps as the sketch.
 const DECAY: f64 = 0.97;
+/// What is left of one publish after a quarter of an hour.
+const STALE: f64 = 1e-12;
 const SKETCH_STEPS: u32 = 30;
 /// Fewer samples than this may be chance.
 const FEWEST_SAMPLES: u64 = 3;
@@ -28,7 +30,8 @@ struct Window {
 }
 
 impl Rotation {
-    pub fn step(&mut self, family: &Family) {
+    /// `observe` is shown each sample and each series, with its count. Gives the slots whose series ended.
+    pub fn step(&mut self, family: &Family, mut observe: impl FnMut(&Labels, u64)) -> Vec<Slot> {
         for labels in family.drain_samples() {
             let window = self.window.get_or_insert_with(|| Window {
                 frequent: TopK::with_seed(4 * SWAPS, 1024, 3, 0.9, fastrand::u64(..)),
@@ -36,25 +39,32 @@ impl Rotation {
                 sampled: 0.0,
                 folded: 0.0,
             });
+            observe(&labels, 1);
             window.frequent.add(&*labels, 1);
             window.sampled += 1.0;
         }
 
         let (mut victims, mut folded) = (Vec::new(), 0.0);
         for (labels, slot, count) in family.series() {
+            observe(&labels, count);
             let (seen, activity) = self.activity_of(slot.index());
             let growth = count.saturating_sub(std::mem::replace(seen, count)) as f64;
             *activity = *activity * DECAY + growth;
             // A folded series stays, so that its count never falls.
-            if labels.values().any(|value| value == OTHER) {
-                folded += growth
-            } else {
-                victims.push((*activity, slot))
-            }
+            if labels.is_folded() { folded += growth } else { victims.push((*activity, slot)) }
         }
         family.release_retired();
 
-        let Some(mut window) = self.window.take() else { return };
+        // In a family with room to spare, old series harm nobody, and moving their counts would look like traffic.
+        let is_crowded = victims.len() > family.capacity() / 2;
+        let mut ended: Vec<_> = victims
+            .extract_if(.., |(activity, _)| is_crowded && *activity < STALE)
+            .map(|(_, slot)| slot)
+            .collect();
+        family.retire(ended.clone());
+        ended.iter().for_each(|slot| *self.activity_of(slot.index()) = (0, 0.0));
+
+        let Some(mut window) = self.window.take() else { return ended };
         window.folded += folded;
         window.steps += 1;
         victims.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -70,9 +80,11 @@ impl Rotation {
             {
                 *self.activity_of(slot.index()) = (0, estimate);
                 *self.activity_of(victim.index()) = (0, 0.0);
+                ended.push(victim);
             }
         }
         self.window = (window.steps < SKETCH_STEPS).then_some(window);
+        ended
     }
 
     fn activity_of(&mut self, slot: usize) -> &mut (u64, f64) {
@@ -85,29 +97,37 @@ impl Rotation {
 
 #[cfg(test)]
 mod tests {
-    use super::super::UNKNOWN_PREFIXES;
+    use super::super::specs::UNKNOWN_PREFIXES;
     use super::*;
 
     #[test]
     fn after_a_flood_the_total_is_exact_and_a_frequent_label_gets_in() {
-        let family = Family::registered(&UNKNOWN_PREFIXES, &prometheus::Registry::new());
+        let family = Family::new(&UNKNOWN_PREFIXES);
         let labels = |exchange: &str, prefix: &[u8]| Labels::new(&[b"acme", exchange.as_bytes(), prefix]);
         let count = |labels: Labels| family.count(&labels);
         let (mut rotation, mut random) = (Rotation::default(), fastrand::Rng::with_seed(1));
         for n in 0..50_000 {
             count(labels(&format!("e{}", n % 500), &random.u64(..).to_be_bytes()));
             if n % 5000 == 0 {
-                rotation.step(&family);
+                rotation.step(&family, |_, _| {});
             }
         }
         for _ in 0..3 {
             (0..20).for_each(|_| count(labels("events", b"ordres")));
-            rotation.step(&family);
+            rotation.step(&family, |_, _| {});
         }
 
         let series = family.series();
         assert!(series.len() <= UNKNOWN_PREFIXES.capacity);
         assert_eq!(series.iter().map(|series| series.2).sum::<u64>(), 50_060);
         assert!(series.iter().any(|series| *series.0 == labels("events", b"ordres") && series.2 >= 20));
+
+        for _ in 0..1200 {
+            count(labels("events", b"ordres"));
+            rotation.step(&family, |_, _| {});
+        }
+        let later = family.series();
+        assert!(later.len() < series.len() - 20, "stale series stayed");
+        assert_eq!(later.iter().map(|series| series.2).sum::<u64>(), 51_260);
     }
 }

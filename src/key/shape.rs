@@ -15,7 +15,7 @@ pub enum Id {
 }
 
 impl Id {
-    fn placeholder(self) -> &'static str {
+    pub fn placeholder(self) -> &'static str {
         match self {
             Self::Uuid => "{uuid}",
             Self::Number => "{number}",

@@ -11,9 +11,9 @@ use crate::wire::command::Command;
 use crate::wire::method::MethodId;
 use crate::wire::table::Value;
 
-pub(super) const DEAD_LETTER_EXCHANGE: &[u8] = b"x-dead-letter-exchange";
-pub(super) const DEAD_LETTER_KEY: &[u8] = b"x-dead-letter-routing-key";
-pub(super) const ALTERNATE_EXCHANGE: &[u8] = b"alternate-exchange";
+pub const DEAD_LETTER_EXCHANGE: &[u8] = b"x-dead-letter-exchange";
+pub const DEAD_LETTER_KEY: &[u8] = b"x-dead-letter-routing-key";
+pub const ALTERNATE_EXCHANGE: &[u8] = b"alternate-exchange";
 
 #[derive(Debug)]
 pub struct Ruling {

@@ -43,6 +43,7 @@ impl Snapshot {
         let exchange = self.exchanges.get(caller, address.exchange);
         decision.deliveries.clear();
         decision.notes.clear();
+        decision.used.clear();
         decision.refusal = None;
         decision.depends_on_headers = header.has_copies;
         // Brokers before 4.0 return a direct reply although they delivered it.
@@ -56,6 +57,8 @@ impl Snapshot {
             case.decision.deliveries.clear();
             case.decision.refusal = Some(refusal);
         }
+        decision.used.sort_unstable();
+        decision.used.dedup();
     }
 }
 
@@ -66,6 +69,7 @@ impl Case<'_> {
         let Some((rule, renamed)) = exchange.renames.apply(&key, &mut self.scratch.matcher) else {
             return key;
         };
+        self.decision.used.push(rule.number);
         self.note(Note::Renamed(rule.from.clone()));
         self.old_keys.extend(rule.keep_old.then_some(key));
         renamed
@@ -88,6 +92,9 @@ impl Case<'_> {
         let mut copies = sent.map(|key| self.final_key(key));
         let key = KeyBuf::from_slice(&self.decision.key);
         self.check(std::iter::once(&key[..]).chain(copies.iter()))?;
+        if header.has_copies {
+            self.decision.notes.push(Note::Copies(copies.clone().into()));
+        }
         copies.bcc.append(&mut self.old_keys);
 
         let Some(exchange) = self.exchange.filter(|exchange| exchange.is_local()) else {
@@ -97,6 +104,7 @@ impl Case<'_> {
         let Scratch { matcher, walk } = &mut *self.scratch;
         let keys = std::iter::once(&key[..]).chain(copies.iter());
         walk.run(&snapshot.exchanges, self.caller, exchange, keys, header.headers, matcher);
+        self.decision.used.extend_from_slice(&walk.matched);
         self.decision.depends_on_headers |= walk.read_headers;
         if walk.used_alternate && !walk.reached.is_empty() {
             self.decision.notes.push(Note::Alternate);

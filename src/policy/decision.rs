@@ -16,6 +16,8 @@ pub struct Decision {
     pub deliveries: SmallVec<[Delivery; 1]>,
     /// What else is worth counting or explaining. Most publishes have none.
     pub notes: Vec<Note>,
+    /// The bindings and renames that applied, as indexes into the snapshot's rule names.
+    pub used: SmallVec<[u32; 4]>,
     /// The final key: the one that grants, contracts, bindings and metrics speak of.
     pub key: KeyBuf,
     pub prefix: Prefix,
@@ -33,6 +35,8 @@ pub enum Note {
     Reported(Refusal),
     /// An exchange on its way matched no binding, and used its alternate.
     Alternate,
+    /// It has these final `CC` and `BCC` keys.
+    Copies(Box<Copies>),
 }
 
 /// Whether the exchange's rules know the final key's first word.

@@ -69,6 +69,8 @@ struct Router {
     /// Its values index `bindings`.
     index: Index,
     bindings: Vec<Binding>,
+    /// Where its bindings start among the snapshot's rule names.
+    first_rule: u32,
     alternate: Option<NameId>,
 }
 

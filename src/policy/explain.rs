@@ -1,5 +1,7 @@
 //! A decision in words, for a message that is described in JSON.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Decision, Delivery, Note, Scratch, Snapshot};
@@ -28,7 +30,7 @@ pub struct Explanation {
     pub reported: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Routed,
@@ -36,24 +38,66 @@ pub enum Outcome {
     Refused,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Explained {
     pub upstream: String,
     #[serde(flatten)]
     pub target: Target,
     pub routing_key: String,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Target {
     Exchange(String),
     Queue(String),
 }
 
+impl Outcome {
+    pub const NAMES: [&str; 3] = ["routed", "unroutable", "refused"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
+    pub fn of(decision: &Decision) -> Self {
+        match (&decision.refusal, &decision.deliveries[..]) {
+            (Some(_), _) => Self::Refused,
+            (None, []) => Self::Unroutable,
+            (None, _) => Self::Routed,
+        }
+    }
+}
+
+impl fmt::Display for Explained {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.target {
+            Target::Queue(name) => write!(f, "{}: queue {name:?}", self.upstream),
+            Target::Exchange(name) => {
+                write!(f, "{}: exchange {name:?} with key {:?}", self.upstream, self.routing_key)
+            }
+        }?;
+        f.write_str(if self.optional { ", optional" } else { "" })
+    }
+}
+
 impl Snapshot {
+    pub fn explain_deliveries(&self, decision: &Decision) -> Vec<Explained> {
+        let explained = |delivery: &Delivery| Explained {
+            upstream: self.upstream(delivery.upstream).name.clone(),
+            target: if delivery.is_to_queue {
+                Target::Queue(text(&delivery.key))
+            } else {
+                Target::Exchange(text(&delivery.exchange))
+            },
+            routing_key: text(&delivery.key),
+            optional: delivery.is_optional,
+        };
+        decision.deliveries.iter().map(explained).collect()
+    }
+
     /// The error says what is wrong with the question.
     pub fn explain(&self, question: &Question, scratch: &mut Scratch) -> Result<Explanation, String> {
         let caller = self.caller_or_only(question.tenant.as_deref())?;
@@ -66,27 +110,13 @@ impl Snapshot {
         let mut decision = Decision::default();
         self.decide(&caller, address, &header, scratch, &mut decision);
 
-        let explained = |delivery: &Delivery| Explained {
-            upstream: self.upstream(delivery.upstream).name.clone(),
-            target: if delivery.is_to_queue {
-                Target::Queue(text(&delivery.key))
-            } else {
-                Target::Exchange(text(&delivery.exchange))
-            },
-            routing_key: text(&delivery.key),
-            optional: delivery.is_optional,
-        };
         let reported =
             |note: &Note| if let Note::Reported(refusal) = note { Some(refusal.to_string()) } else { None };
         Ok(Explanation {
-            outcome: match (&decision.refusal, &decision.deliveries[..]) {
-                (Some(_), _) => Outcome::Refused,
-                (None, []) => Outcome::Unroutable,
-                (None, _) => Outcome::Routed,
-            },
+            outcome: Outcome::of(&decision),
             routing_key: text(&decision.key),
             reason: decision.refusal.as_ref().map(ToString::to_string),
-            deliveries: decision.deliveries.iter().map(explained).collect(),
+            deliveries: self.explain_deliveries(&decision),
             reported: decision.notes.iter().filter_map(reported).collect(),
         })
     }

@@ -19,6 +19,8 @@ pub(super) struct Renames {
 
 #[derive(Debug)]
 pub(super) struct Rename {
+    /// Among the snapshot's rule names.
+    pub number: u32,
     pub from: Arc<str>,
     /// Word by word, so that a `#` which matched nothing leaves no empty word behind.
     to: Vec<Template>,
@@ -26,8 +28,8 @@ pub(super) struct Rename {
 }
 
 impl Renames {
-    pub fn compile(sections: &[schema::Rename], problems: &mut Problems) -> Self {
-        let rule = |section: &schema::Rename| {
+    pub fn compile(sections: &[schema::Rename], first_rule: u32, problems: &mut Problems) -> Self {
+        let rule = |(section, number): (&schema::Rename, u32)| {
             let (from, to) = (section.from.get_ref(), section.to.get_ref());
             let wildcards =
                 key::parts(from.as_bytes()).filter(|part| !matches!(part, Part::Literal(_))).count();
@@ -40,9 +42,9 @@ impl Renames {
             }
             let to =
                 to.split('.').filter_map(|word| problems.check(&section.to, Template::parse(word, &names)));
-            Rename { from: from.as_str().into(), to: to.collect(), keep_old: section.keep_old }
+            Rename { number, from: from.as_str().into(), to: to.collect(), keep_old: section.keep_old }
         };
-        let rules: Vec<_> = sections.iter().map(rule).collect();
+        let rules: Vec<_> = sections.iter().zip(first_rule..).map(rule).collect();
         Self { patterns: Trie::new(rules.iter().map(|rule| rule.from.as_bytes()).zip(0..)), rules }
     }
 

@@ -68,7 +68,7 @@ impl Tenants {
             {
                 problems.add(secret, format!("tenant `{owner}` has the same secret; each needs its own"));
             }
-            let exchanges = compiler.of_tenant(section, problems);
+            let exchanges = compiler.of_tenant(name.get_ref(), section, problems);
             let Some(tenant) = Tenant::compile(name, section, exchanges, upstreams, problems) else {
                 continue;
             };

@@ -34,6 +34,7 @@ pub struct Hub {
 
 impl Hub {
     pub fn start(snapshot: Snapshot, insight: Arc<Insight>) -> Arc<Self> {
+        insight.adopt(&snapshot);
         let topologies = Topologies::new(insight.clone());
         topologies.replace(&snapshot);
         let probes = Probes::new(insight.clone(), topologies.clone());
@@ -76,6 +77,7 @@ impl Hub {
     /// One pointer carries all the rules, so no publish sees some of each. Returns the old ones.
     pub fn swap(&self, snapshot: Snapshot) -> Arc<Snapshot> {
         self.probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
+        self.insight.adopt(&snapshot);
         self.budget.set_limit(snapshot.limits.max_buffered_bytes.get());
         let old = self.rules.swap(Arc::new(snapshot));
         self.changes.send_replace(());

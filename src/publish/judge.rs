@@ -6,8 +6,10 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use super::Identity;
+use crate::insight::tap::Sighting;
 use crate::insight::{Insight, Origin, Protocol, Recorder, Series, Stage, Tally};
 use crate::key::{self, KeyBuf};
+use crate::policy::explain::Outcome;
 use crate::policy::{Decision, Refusal, Scratch};
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::content::ContentHeader;
@@ -34,6 +36,7 @@ pub struct Judge {
     generation: u64,
     epoch: u64,
     recorder: Recorder,
+    is_tapped: bool,
     pub scratch: Scratch,
 }
 
@@ -54,28 +57,41 @@ pub struct Verdict<'a> {
     pub decision: &'a Decision,
     series: &'a Series,
     recorder: &'a mut Recorder,
+    address: Address<'a>,
+    is_tapped: bool,
 }
 
 impl Judge {
     pub(super) fn new(insight: &Insight) -> Self {
         let (hasher, index, entries, fresh, scratch) = Default::default();
         let recorder = insight.new_recorder();
-        Self { hasher, index, entries, fresh, scratch, recorder, misses: 0, generation: 0, epoch: 0 }
+        Self {
+            hasher,
+            index,
+            entries,
+            fresh,
+            scratch,
+            recorder,
+            is_tapped: false,
+            misses: 0,
+            generation: 0,
+            epoch: 0,
+        }
     }
 
     pub(super) fn begin_batch(&mut self, insight: &Insight) {
-        self.epoch = insight.epoch();
+        (self.epoch, self.is_tapped) = (insight.epoch(), insight.tap.is_heard());
     }
 
     #[inline(always)]
-    pub fn weigh(
-        &mut self,
+    pub fn weigh<'a>(
+        &'a mut self,
         identity: &Identity,
         insight: &Insight,
         protocol: Protocol,
-        address: Address<'_>,
+        address: Address<'a>,
         header: &ContentHeader<'_>,
-    ) -> Verdict<'_> {
+    ) -> Verdict<'a> {
         let asker = identity.caller.id << 1 | protocol as u64;
         let hash = self.hash(asker, address);
         let is_it = |&(_, place): &(u32, u32)| self.entries[place as usize].is_for(asker, address);
@@ -88,7 +104,13 @@ impl Judge {
             let origin = Origin { tenant: &identity.caller.name, exchange: address.exchange, protocol };
             (entry.epoch, entry.series) = (self.epoch, insight.resolve(origin, &entry.decision));
         }
-        Verdict { decision: &entry.decision, series: &entry.series, recorder: &mut self.recorder }
+        Verdict {
+            decision: &entry.decision,
+            series: &entry.series,
+            recorder: &mut self.recorder,
+            address,
+            is_tapped: self.is_tapped,
+        }
     }
 
     #[inline]
@@ -179,16 +201,31 @@ impl Verdict<'_> {
             super::rewrite::check_user(identity, header)
                 .map_err(|refusal| self.refuse(identity, insight, refusal))?;
         }
+        if !self.decision.used.is_empty() {
+            self.recorder.count_rule_uses(insight, identity.snapshot.generation, &self.decision.used);
+        }
+        if self.is_tapped {
+            let details = || (None, identity.snapshot.explain_deliveries(self.decision));
+            insight.tap.show(&self.sighting(identity, Outcome::of(self.decision)), details);
+        }
         if self.decision.deliveries.is_empty() {
             insight.count_unroutable(tally, Stage::Rules, &self.decision.key);
         }
         Ok(tally)
     }
 
+    fn sighting<'s>(&'s self, identity: &'s Identity, outcome: Outcome) -> Sighting<'s> {
+        let Address { exchange, key } = self.address;
+        Sighting { tenant: &identity.caller.name, exchange, key, final_key: &self.decision.key, outcome }
+    }
+
     /// Counts a refusal of a publish that [`Verdict::admit`] has counted.
     #[cold]
     pub fn refuse(&self, identity: &Identity, insight: &Insight, refusal: Refusal) -> Refusal {
-        insight.count_refusal(self.series.tally, refusal.reason());
+        insight.count_refusal(self.series.tally, refusal.reason(), &self.decision.key);
+        insight
+            .tap
+            .show(&self.sighting(identity, Outcome::Refused), || (Some(refusal.to_string()), Vec::new()));
         tracing::debug!(
             tenant = identity.caller.name,
             shape = key::text(&key::shape::shape(&self.decision.key)),

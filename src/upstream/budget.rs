@@ -27,6 +27,10 @@ impl Budget {
         Arc::new(Self { used: AtomicUsize::new(0), limit: AtomicUsize::new(limit), freed: Notify::new() })
     }
 
+    pub fn used(&self) -> usize {
+        self.used.load(SeqCst)
+    }
+
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, SeqCst);
         self.freed.notify_waiters();

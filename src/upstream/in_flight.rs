@@ -178,6 +178,10 @@ impl<T, F: Default> InFlight<T, F> {
         Some(value)
     }
 
+    pub fn holds(&mut self, tag: u64) -> bool {
+        self.window.get_mut(tag).is_some()
+    }
+
     pub fn oldest(&self) -> Option<&T> {
         self.window.oldest().map(|(_, entry)| &entry.1)
     }

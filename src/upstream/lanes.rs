@@ -10,7 +10,7 @@ use amq_protocol::protocol::connection::Tune;
 use smallvec::SmallVec;
 
 use super::{Answer, Attribution, Failure, Fingerprint, InFlight, Parcel};
-use crate::insight::UpstreamMetrics;
+use crate::insight::{Counted, UpstreamMetrics};
 use crate::policy::Refusal;
 use crate::wire::Malformed;
 use crate::wire::command::Command;
@@ -35,6 +35,7 @@ pub struct Lanes {
     connection: Option<Tune>,
     /// Why nothing can be sent, for the parcels that time out meanwhile.
     obstacle: Option<String>,
+    blocked: Option<Counted>,
     has_new_parcels: bool,
     outcomes: Outcomes,
 }
@@ -78,25 +79,34 @@ impl From<Malformed> for Ended {
     }
 }
 
-struct Outcomes(UpstreamMetrics);
+struct Outcomes {
+    metrics: UpstreamMetrics,
+    /// The time of the read under way, until one of its confirms has been timed.
+    sample_at: Option<Instant>,
+}
 
 impl Outcomes {
-    fn confirm(&self, pending: Pending, positive: bool) {
+    fn confirm(&mut self, pending: Pending, positive: bool) {
+        if let Some(now) = self.sample_at.take() {
+            self.metrics
+                .confirm_seconds
+                .observe((now + pending.parcel.timeout - pending.deadline).as_secs_f64());
+        }
         if !positive {
-            self.0.nacked.inc();
+            self.metrics.nacked.inc();
             return pending.parcel.fail(Failure::Nacked);
         }
-        self.0.confirmed.inc();
+        self.metrics.confirmed.inc();
         let Parcel { reply, message, .. } = *pending.parcel;
         if pending.was_returned {
-            self.0.returned.inc();
+            self.metrics.returned.inc();
         }
         reply.send(if pending.was_returned { Answer::Returned(message.into()) } else { Answer::Confirmed });
     }
 
     /// For a parcel that the broker cannot have, unless an earlier connection carried it.
     fn fail(&self, pending: Pending, failure: Failure) {
-        self.0.failed.inc();
+        self.metrics.failed.inc();
         let failure = if pending.was_sent { Failure::Unknown(failure.to_string()) } else { failure };
         pending.parcel.fail(failure);
     }
@@ -112,8 +122,9 @@ impl Lanes {
             runnable,
             connection: None,
             obstacle: None,
+            blocked: None,
             has_new_parcels: false,
-            outcomes: Outcomes(metrics),
+            outcomes: Outcomes { metrics, sample_at: None },
         }
     }
 
@@ -148,6 +159,7 @@ impl Lanes {
             line.append(&mut lane.waiting);
         }
         line.append(&mut self.unassigned);
+        self.blocked = None;
         self.numbers.clear();
         self.runnable.clear();
         (self.unassigned, self.connection, self.obstacle) = (line, None, Some(cause));
@@ -257,8 +269,9 @@ impl Lanes {
     }
 
     /// Handles every whole frame in `input`, and returns how many bytes that was.
-    pub fn read(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<usize, Ended> {
+    pub fn read(&mut self, input: &[u8], now: Instant, out: &mut Vec<u8>) -> Result<usize, Ended> {
         let mut used = 0;
+        self.outcomes.sample_at = Some(now);
         while let Some(frame) = Frame::split(&input[used..], frame::MAX_BROKER_PAYLOAD)
             .map_err(|error| Ended::Objecting(error.into()))?
         {
@@ -275,9 +288,10 @@ impl Lanes {
     fn handle_connection_method(&mut self, method: Method<'_>, out: &mut Vec<u8>) -> Result<(), Ended> {
         match method.id {
             MethodId::BLOCKED => {
+                self.blocked = Some(Counted::within(&self.outcomes.metrics.blocked));
                 self.obstacle = Some(format!("blocked ({})", crate::key::text(method.leading_name()?)))
             }
-            MethodId::UNBLOCKED => self.obstacle = None,
+            MethodId::UNBLOCKED => (self.obstacle, self.blocked) = (None, None),
             MethodId::CONNECTION_CLOSE => {
                 Close::put_ok(out, 0);
                 let close = Close::parse(method.arguments)?;
@@ -378,7 +392,7 @@ impl Lane {
             return outcomes.fail(pending, Failure::Refused(refusal));
         }
         if pending.was_sent {
-            outcomes.0.resends.inc();
+            outcomes.metrics.resends.inc();
         }
         // Publishers share the lane, and a fence between the watched and the rest would come at every turn.
         let attribution =

@@ -341,7 +341,7 @@ impl Task {
             }
 
             let has_read = socket.poll_fill(cx).map_err(|error| error.to_string())?.is_ready();
-            match self.lanes.read(socket.input.pending(), socket.output.tail()) {
+            match self.lanes.read(socket.input.pending(), Instant::now(), socket.output.tail()) {
                 Ok(used) => socket.input.consume(used),
                 Err(Ended::Gracefully(close)) => return Poll::Ready(Err(close.to_string())),
                 Err(Ended::Objecting(close)) => {

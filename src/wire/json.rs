@@ -28,11 +28,15 @@ pub fn decode_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
 /// The table in `properties` must have passed [`Table::validate`], which bounds the recursion.
 pub fn from_properties(properties: &Properties<'_>) -> Json {
     let member = |(property, bytes): (Property, &[u8])| match property {
-        Property::Headers => (property.name(), from_value(Value { letter: b'F', bytes })),
+        Property::Headers => (property.name(), from_table(Table(bytes))),
         _ if property.integer_width().is_some() => (property.name(), unsigned(bytes)),
         _ => (property.name(), from_value(Value::string(bytes))),
     };
     properties.iter().map(member).collect()
+}
+
+pub fn from_table(table: Table<'_>) -> Json {
+    from_value(Value { letter: b'F', bytes: table.0 })
 }
 
 fn from_value(value: Value<'_>) -> Json {

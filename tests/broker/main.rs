@@ -14,6 +14,7 @@ mod reload;
 mod returns;
 mod routing;
 mod side_doors;
+mod suggest;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod tls;

@@ -124,4 +124,7 @@ fn with_no_rules_the_brokers_drops_and_their_prefixes_are_counted() {
     assert_eq!(client.close(), []);
     assert_eq!(keyway.metric("keyway_unknown_prefix_total", "exchange=observed,prefix=ordres"), 2);
     assert_eq!(keyway.metric("keyway_unknown_prefix_total", ""), 2);
+    let typo =
+        json!({"tenant": "zoe", "exchange": "observed", "prefix": "ordres", "count": 2, "nearest": "orders"});
+    assert_eq!(keyway.admin_get("/v1/unknown-prefixes").json(), json!([typo]));
 }

@@ -103,6 +103,7 @@ fn names_alarms_and_revoked_passwords_pass_between_broker_and_client() {
     node.ctl("set_vm_memory_high_watermark 0.0001");
     client.publish([message("own", "k", "blocked")]);
     assert!(matches!(client.event(), Event::Method(Class::Connection(Connection::Blocked(_)))));
+    assert_eq!(keyway.metric("keyway_upstream_blocked", "upstream=default"), 1);
     client.send_close();
     node.ctl("set_vm_memory_high_watermark 0.6");
     while !matches!(client.event(), Event::Method(Class::Connection(Connection::CloseOk(_)))) {}

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use crate::Program;
-use crate::support::amqp::{Basic, Class, basic, message, queue};
-use crate::support::broker::{brokers, url};
-use crate::support::process::Keyway;
+use crate::support::amqp::{Amqp, Basic, Class, Options, basic, message, queue};
+use crate::support::broker::{LOGIN, brokers, url};
+use crate::support::process::{Keyway, enforced};
 
 /// Celery's names are fixed, so each test needs a broker to itself.
 #[track_caller]
@@ -39,6 +39,26 @@ fn check_celery(keyway: &Keyway, url: &str) {
 fn tasks_results_and_pings_pass_an_observer() {
     let keyway = Keyway::observing(&url(brokers()[0].0));
     check_celery(&keyway, &url(keyway.amqp));
+}
+
+#[test]
+fn rules_suggested_from_one_run_admit_the_next_and_refuse_a_foreign_key() {
+    let in_shop = |address| url(address).replace("%2F", "shop");
+    let observer = Keyway::observing(&in_shop(brokers()[0].0));
+    check_celery(&observer, &in_shop(observer.amqp));
+    let rules = observer.suggestion();
+    assert!(!rules.contains("broker-password"));
+    eprintln!("{rules}");
+
+    let keyway = Keyway::start(&enforced(&rules));
+    check_celery(&keyway, &in_shop(keyway.amqp));
+    let mut client = Amqp::connect(keyway.amqp, LOGIN, Options { vhost: "shop", ..Options::default() })
+        .unwrap()
+        .with_channel(1);
+    for (exchange, key) in [("", "billing.invoices"), ("celeryev", "billing.paid")] {
+        client.publish([message(exchange, key, "")]);
+        assert!(client.refusal().starts_with("403 "));
+    }
 }
 
 const SHOP: &str = "shop:s3";

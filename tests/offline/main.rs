@@ -1,5 +1,6 @@
 //! The binary against its `stdout:` upstream. These tests need no server.
 
+mod admin;
 mod bad_input;
 mod conformance;
 mod docs;

@@ -32,6 +32,8 @@ fn after_a_flood_series_are_capped_totals_are_exact_and_a_typo_gets_in() {
         );
     }
     let scrape = keyway.admin_get("/metrics").body;
-    assert!(scrape.lines().all(|line| line.starts_with("keyway_") || line.starts_with("# ")));
+    assert!(
+        scrape.lines().all(|line| ["keyway_", "process_", "# "].iter().any(|start| line.starts_with(start)))
+    );
     assert!(scrape.lines().count() < 2000);
 }

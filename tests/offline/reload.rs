@@ -4,12 +4,8 @@ use crate::support::eventually;
 use crate::support::process::{Keyway, command};
 use crate::{ACME, DEMO};
 
-fn with_token(rules: &str) -> String {
-    format!("listen.admin_token = 'admin'\n{rules}")
-}
-
 fn routing(prefix: &str) -> String {
-    with_token(&DEMO.replace("payments.#", &format!("{prefix}.#")))
+    DEMO.replace("payments.#", &format!("{prefix}.#"))
 }
 
 fn routes(keyway: &Keyway, prefix: &str) -> bool {
@@ -52,13 +48,13 @@ fn a_bad_file_names_its_line_and_changes_nothing() {
     let keyway = Keyway::start(&routing("first"));
     let reply = keyway.reload(&routing("second").replace("normalize", "normalise"));
     assert_eq!(reply.status, 422);
-    assert!(reply.body.starts_with("rules.toml:13:1: unknown field `normalise`"), "{reply:?}");
+    assert!(reply.body.starts_with("rules.toml:14:1: unknown field `normalise`"), "{reply:?}");
     assert!(routes(&keyway, "first") && !routes(&keyway, "second"));
     assert_eq!(keyway.metric("keyway_config_last_reload_successful", ""), 0);
 
     let output = command().args(["run", "--config"]).arg(keyway.path("rules.toml")).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
-    assert!(String::from_utf8(output.stderr).unwrap().contains("rules.toml:13:1: unknown field `normalise`"));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("rules.toml:14:1: unknown field `normalise`"));
 
     let as_windows_saves_it = format!("\u{FEFF}\r\n{}", routing("second").replace('\n', "\r\n"));
     assert_eq!(keyway.reload(&as_windows_saves_it).status, 200);
@@ -70,10 +66,10 @@ fn a_bad_file_names_its_line_and_changes_nothing() {
 fn reloading_needs_the_token_unless_nobody_is_restricted() {
     let reload = |rules: &str, authorization| {
         let keyway = Keyway::start(rules);
-        assert_eq!(keyway.admin_get("/metrics").status, 200);
+        assert_eq!(keyway.get(keyway.admin, "/metrics").status, 200);
         keyway.post(keyway.admin, "/-/reload", &[("authorization", authorization)], b"").status
     };
-    assert_eq!(reload(&with_token(DEMO), "Bearer demo"), 401);
-    assert_eq!(reload(DEMO, "Bearer demo"), 403);
+    assert_eq!(reload(DEMO, "Bearer demo"), 401);
+    assert_eq!(reload(&DEMO.replace("admin_token", "#"), "Bearer demo"), 403);
     assert_eq!(reload("upstreams.a.urls = ['stdout:']\ntenants.'*'.unrestricted = true", "none"), 200);
 }

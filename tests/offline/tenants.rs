@@ -5,10 +5,7 @@ use crate::support::process::Keyway;
 use crate::{ACME, DEMO};
 
 fn limited(rate: &str) -> String {
-    format!(
-        "listen.admin_token = 'admin'\n{}",
-        DEMO.replace("publish = ", &format!("rate = {rate}\npublish = "))
-    )
+    DEMO.replace("publish = ", &format!("rate = {rate}\npublish = "))
 }
 
 #[test]

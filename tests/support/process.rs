@@ -45,6 +45,10 @@ pub fn basic(login: &str) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(login))
 }
 
+pub fn enforced(rules: &str) -> String {
+    rules.replace("mode = \"report\"", "mode = \"enforce\"")
+}
+
 pub fn command() -> Command {
     Command::new(env!("CARGO_BIN_EXE_keyway"))
 }
@@ -161,8 +165,23 @@ impl Keyway {
         Amqp::open(self.amqp, login)
     }
 
+    /// With the admin token `admin`.
     pub fn admin_get(&self, path: &str) -> Reply {
-        self.get(self.admin, path)
+        reply(
+            self.agent
+                .get(format!("http://{}{path}", self.admin))
+                .header("authorization", "Bearer admin")
+                .call(),
+        )
+    }
+
+    /// What `keyway suggest` prints, once `keyway check` has passed it.
+    pub fn suggestion(&self) -> String {
+        let (success, rules, stderr) = run(&format!("suggest --admin {} --token admin", self.admin), "", "");
+        assert!(success && stderr.is_empty(), "{stderr}");
+        let (success, _, stderr) = run("check --config FILE", &rules, "");
+        assert!(success, "{stderr}\n{rules}");
+        rules
     }
 
     pub fn get(&self, address: SocketAddr, path: &str) -> Reply {

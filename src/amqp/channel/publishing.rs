@@ -133,7 +133,7 @@ impl Channel {
         }
 
         let sink = verdict.admit(identity, insight, header).and_then(|tally| {
-            let attribution = self.attribution(publish, header, decision, context);
+            let attribution = self.attribution(publish, header, decision);
             let admitted = Admitted { publish, header, decision, tally, attribution };
             let sink = match streamed {
                 _ if lacks_budget && !context.budget.has_overdraft() => Err(Refusal::Unsupported(
@@ -158,14 +158,10 @@ impl Channel {
         publish: Publish<'_>,
         header: &ContentHeader<'_>,
         decision: &Decision,
-        context: &Context,
     ) -> Option<Attribution> {
         if !publish.mandatory {
             let is_watched = decision.watch_returns && self.mode != Mode::Transaction && !header.is_delayed;
-            // Our fences' answers wait behind the deliveries that the client leaves unread. Watching must not stall it.
-            let would_stall =
-                context.is_client_behind && self.mode == Mode::Plain && self.home.len() > FENCE_EVERY;
-            return (is_watched && !would_stall).then_some(Attribution::Watched);
+            return is_watched.then_some(Attribution::Watched);
         }
         self.has_asked_for_returns = true;
         // A fence cannot separate returns that all wait for the commit.

@@ -145,6 +145,9 @@ impl Channel {
             count += 1;
         }
         let metrics = &context.home_metrics;
+        if let Some((_, sent)) = self.timed.take_if(|(tag, _)| !self.home.holds(*tag)) {
+            metrics.confirm_seconds.observe((context.now - sent).as_secs_f64());
+        }
         if confirm.positive { &metrics.confirmed } else { &metrics.nacked }.inc_by(count);
     }
 

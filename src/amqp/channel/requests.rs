@@ -135,7 +135,11 @@ impl Channel {
             };
             refusal.into_iter().for_each(count);
         }
-        if let Action::Answer(reply) = action? {
+        let action = action?;
+        if command.id != MethodId::GET || self.last_read != command.names[0] {
+            context.insight.needs.note_command(&caller.name, &command);
+        }
+        if let Action::Answer(reply) = action {
             // The broker's answer to a fence stands in for ours, which so comes in its turn.
             if command.expects_reply() {
                 method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
@@ -155,6 +159,7 @@ impl Channel {
                 self.awaited_queues.extend(command.expects_reply().then_some(queue.is_empty()));
                 self.awaits_last_name = queue.is_empty() && command.expects_reply();
             }
+            MethodId::GET => self.last_read = queue.clone(),
             MethodId::QUEUE_DELETE => _ = context.generated_queues.remove(queue),
             _ => {}
         }

@@ -1,5 +1,7 @@
 //! From the `[exchanges]` sections to their compiled form.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use toml::Spanned;
 
@@ -11,22 +13,23 @@ use crate::config::schema::{self, ExchangeKind, Named, Rules, Text};
 use crate::key::template::Template;
 use crate::key::{self, KeyBuf, Part};
 use crate::matcher::{Condition, HeaderIndex, Trie};
-use crate::policy::Upstreams;
 use crate::policy::contract::Contract;
 use crate::policy::rename::Renames;
+use crate::policy::{RuleName, Upstreams};
 use crate::wire::table::Table;
 
 pub struct Compiler<'a> {
     rules: &'a Rules,
     upstreams: &'a Upstreams,
     pub exchanges: Exchanges,
+    pub rule_names: Vec<RuleName>,
     route_ids: HashMap<Route, RouteId>,
 }
 
 /// One `[exchanges]` section being compiled.
 struct Scope<'a> {
     /// The tenant whose section it is.
-    owner: Option<&'a schema::Tenant>,
+    owner: Option<(Arc<str>, &'a schema::Tenant)>,
     /// Whether a tenant with a secret can use it.
     lends_logins: bool,
     needs: NameNeeds,
@@ -36,8 +39,13 @@ struct Scope<'a> {
 impl<'a> Compiler<'a> {
     /// Compiles the shared exchanges.
     pub fn new(rules: &'a Rules, upstreams: &'a Upstreams, problems: &mut Problems) -> Self {
-        let mut compiler =
-            Self { rules, upstreams, exchanges: Exchanges::default(), route_ids: HashMap::default() };
+        let mut compiler = Self {
+            rules,
+            upstreams,
+            exchanges: Exchanges::default(),
+            rule_names: Vec::new(),
+            route_ids: HashMap::default(),
+        };
         let lends_logins = rules.tenants.values().any(|tenant| tenant.secret.is_some());
         let shared = compiler.section(
             &rules.exchanges,
@@ -47,11 +55,16 @@ impl<'a> Compiler<'a> {
         compiler
     }
 
-    pub fn of_tenant(&mut self, tenant: &schema::Tenant, problems: &mut Problems) -> OwnExchanges {
+    pub fn of_tenant(
+        &mut self,
+        name: &str,
+        tenant: &schema::Tenant,
+        problems: &mut Problems,
+    ) -> OwnExchanges {
         let lends_logins = tenant.secret.is_some();
         self.section(
             &tenant.exchanges,
-            Scope { owner: Some(tenant), lends_logins, needs: NameNeeds::default(), problems },
+            Scope { owner: Some((name.into(), tenant)), lends_logins, needs: NameNeeds::default(), problems },
         )
     }
 
@@ -79,17 +92,30 @@ impl<'a> Compiler<'a> {
         let normalizer = section.normalize.iter().copied().collect();
         scope.needs.normalizers.insert(normalizer);
         let namesake = Route::Exchange { name: scope.problems.short(name).into(), key: None };
+        let (first_rename, exchange) =
+            (self.rule_names.len() as u32, Arc::<str>::from(name.get_ref().as_str()));
+        let renames = section.rename.iter().map(|rename| (true, format!("{} → {}", rename.from, rename.to)));
+        let rules =
+            renames.chain(section.bindings.iter().map(|binding| (false, binding.get_ref().to_string())));
+        let tenant = scope.owner.as_ref().map(|owner| &owner.0);
+        self.rule_names.extend(rules.map(|(is_rename, text)| RuleName {
+            tenant: tenant.cloned(),
+            exchange: exchange.clone(),
+            is_rename,
+            text: text.into(),
+        }));
         Exchange {
             name: self.name_id(name),
             namesake: self.route_id(namesake),
             normalizer,
-            renames: Renames::compile(&section.rename, scope.problems),
+            renames: Renames::compile(&section.rename, first_rename, scope.problems),
             contract: section.contract.as_ref().map(Contract::compile),
             is_internal: section.internal,
             watch_returns: section.watch_returns.unwrap_or(true),
             broker_type: section.broker_type,
             prefixes: prefixes(section).collect(),
             router: section.kind.map(|kind| Router {
+                first_rule: first_rename + section.rename.len() as u32,
                 index: index(kind, &section.bindings, scope.problems),
                 bindings: section
                     .bindings
@@ -151,8 +177,8 @@ impl<'a> Compiler<'a> {
                 .get(name.get_ref().as_str())
                 .is_some_and(|section| section.kind.is_some() || !must_be_local)
         };
-        let tenants_have_it = || match scope.owner {
-            Some(owner) => fits(&owner.exchanges),
+        let tenants_have_it = || match &scope.owner {
+            Some((_, owner)) => fits(&owner.exchanges),
             None => self.rules.tenants.values().all(|tenant| fits(&tenant.exchanges)),
         };
         if !(fits(&self.rules.exchanges) || tenants_have_it()) {

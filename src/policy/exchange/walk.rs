@@ -19,6 +19,8 @@ pub struct Reached {
 pub struct Walk {
     /// Each distinct destination once.
     pub reached: Vec<Reached>,
+    /// The rule numbers of the bindings that matched.
+    pub matched: Vec<u32>,
     pub used_alternate: bool,
     pub read_headers: bool,
     visited: foldhash::HashSet<NameId>,
@@ -68,6 +70,7 @@ impl Walk {
 
     fn begin(&mut self) {
         self.reached.clear();
+        self.matched.clear();
         self.visited.clear();
         (self.used_alternate, self.read_headers) = (false, false);
     }
@@ -103,6 +106,7 @@ impl Walk {
         let mut has_matched = false;
         let mut follow = |number: u32| {
             has_matched = true;
+            self.matched.push(router.first_rule + number);
             self.follow(router.bindings[number as usize], is_optional, caller);
         };
         match &router.index {

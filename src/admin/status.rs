@@ -1,0 +1,106 @@
+//! The JSON under `/v1/`.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Query;
+use crate::insight::Protocol;
+use crate::insight::report::Miss;
+use crate::policy::Scratch;
+use crate::policy::explain::Question;
+use crate::publish::Hub;
+
+/// `None` for an unknown path. The error says what is wrong with the query.
+pub fn answer(hub: &Hub, path: &str, query: &Query) -> Option<Result<Value, String>> {
+    let (insight, rules) = (&hub.insight, hub.snapshot());
+    Some(match path.strip_prefix("/v1/")? {
+        "status" => Ok(status(hub)),
+        "shapes" => page(insight.top_shapes(), query),
+        "unroutable" => page(insight.missed_shapes(Miss::Unroutable), query),
+        "refused" => page(insight.missed_shapes(Miss::Refused), query),
+        "unknown-prefixes" => {
+            page(insight.unknown_prefixes(|tenant, exchange| rules.known_prefixes(tenant, exchange)), query)
+        }
+        "high-cardinality" => page(
+            insight
+                .positions
+                .list()
+                .into_iter()
+                .map(|[exchange, after]| json!({"exchange": exchange, "after": after})),
+            query,
+        ),
+        "bindings" => rule_uses(hub, false, query),
+        "renames" => rule_uses(hub, true, query),
+        "explain" => question(query)
+            .and_then(|question| rules.explain(&question, &mut Scratch::default()))
+            .map(|it| json!(it)),
+        _ => return None,
+    })
+}
+
+fn page(rows: impl IntoIterator<Item = impl Serialize>, query: &Query) -> Result<Value, String> {
+    let number = |name, default| {
+        query
+            .get(name)
+            .map_or(Ok(default), |text| text.parse())
+            .map_err(|_| format!("`{name}` is a whole number"))
+    };
+    let rows = rows.into_iter().skip(number("offset", 0)?).take(number("limit", 10_000)?);
+    Ok(rows.map(|row| json!(row)).collect())
+}
+
+fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+fn status(hub: &Hub) -> Value {
+    let (rules, health) = (hub.snapshot(), &hub.insight.health);
+    let upstreams = rules.upstreams().map(|(_, upstream)| {
+        let (probe, metrics) = (hub.probes.health(&upstream.name), health.upstream(&upstream.name));
+        json!({
+            "name": upstream.name,
+            "endpoints": upstream.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "up": probe.is_ok(),
+            "error": probe.err(),
+            "blocked": metrics.blocked.get() > 0,
+            "confirmed": metrics.confirmed.get(),
+            "failed": metrics.nacked.get() + metrics.failed.get() + metrics.dropped.get(),
+        })
+    });
+    let (reload, totals) = (health.last_reload(), hub.insight.totals());
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "ready": hub.readiness().is_ok(),
+        "connections": health.connections(Protocol::Amqp).get() + health.connections(Protocol::Http).get(),
+        "rules": {"hash": format!("{:08x}", rules.facts.hash), "bindings": rules.facts.bindings},
+        "reload": {"time": timestamp(reload.time), "error": reload.error},
+        "upstreams": upstreams.collect::<Vec<_>>(),
+        "totals": totals,
+        "history": *hub.insight.history(),
+    })
+}
+
+/// The least lately used first, since those are the ones that could go.
+fn rule_uses(hub: &Hub, renames: bool, query: &Query) -> Result<Value, String> {
+    let (rules, figures) = hub.insight.usage.report();
+    let mut rows: Vec<_> = rules.iter().zip(figures).filter(|(rule, _)| rule.is_rename == renames).collect();
+    rows.sort_by_key(|(_, figures)| (figures.last_used, figures.hits));
+    let rows = rows.into_iter().map(|(rule, figures)| {
+        let (tenant, last_used) = (rule.tenant.as_deref(), figures.last_used.map(timestamp));
+        json!({"tenant": tenant, "exchange": &*rule.exchange, "rule": rule.text, "hits": figures.hits, "last_used": last_used})
+    });
+    page(rows, query)
+}
+
+fn question(query: &Query) -> Result<Question, String> {
+    let given = |name: &str| query.get(name).filter(|text| !text.is_empty());
+    let headers = given("headers").map(|text| serde_json::from_str(text)).transpose();
+    Ok(Question {
+        tenant: given("tenant").cloned(),
+        exchange: given("exchange").cloned().unwrap_or_default(),
+        routing_key: given("key").cloned().unwrap_or_default(),
+        headers: headers.map_err(|error| format!("`headers` is not a JSON object: {error}"))?,
+    })
+}

@@ -1,0 +1,50 @@
+//! Asking a running keyway.
+
+use std::io::Read;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use clap::Args;
+
+use super::Error;
+use crate::config::schema::ListenAddress;
+
+#[derive(Args)]
+pub struct Admin {
+    /// Its admin listener
+    #[arg(long, env = "KEYWAY_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:9673")]
+    admin: ListenAddress,
+    /// The admin token, if the rules set one
+    #[arg(long, env = "KEYWAY_ADMIN_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+}
+
+impl Admin {
+    pub fn get(&self, path: &str, query: &[(&str, Option<&str>)]) -> Result<impl Read + use<>, Error> {
+        let ListenAddress(listener) = self.admin;
+        let address = if listener.ip().is_unspecified() {
+            SocketAddr::from((Ipv4Addr::LOCALHOST, listener.port()))
+        } else {
+            listener
+        };
+        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
+        let agent: ureq::Agent = config.timeout_connect(Some(Duration::from_secs(10))).build().into();
+        let mut request = agent
+            .get(format!("http://{address}{path}"))
+            .query_pairs(query.iter().filter_map(|(name, value)| Some((name, (*value)?))));
+        if let Some(token) = &self.token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let (head, mut body) = request
+            .call()
+            .map_err(|error| format!("cannot reach keyway at {address}: {error}"))?
+            .into_parts();
+        match head.status.as_u16() {
+            200 => Ok(body.into_reader()),
+            401 => Err("keyway wants its admin token; give --token or KEYWAY_ADMIN_TOKEN".into()),
+            _ => {
+                Err(format!("keyway answered {}: {}", head.status, body.read_to_string()?.trim_end()).into())
+            }
+        }
+    }
+}

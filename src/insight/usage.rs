@@ -1,0 +1,72 @@
+//! How often and how lately each binding and rename was used. A rule that a reload keeps keeps its figures.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use super::family::{Shard, zeros};
+use crate::policy::{RuleName, Snapshot};
+
+#[derive(Default)]
+pub struct Usage(Mutex<Books>);
+
+#[derive(Default)]
+struct Books {
+    generation: u64,
+    rules: Arc<[RuleName]>,
+    /// For each thread, by rule.
+    shards: Vec<Arc<[AtomicU64]>>,
+    /// By rule: the hits under earlier snapshots, and the figures as of the last update.
+    figures: Vec<(u64, Figures)>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Figures {
+    pub hits: u64,
+    pub last_used: Option<SystemTime>,
+}
+
+impl Usage {
+    fn lock(&self) -> MutexGuard<'_, Books> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Call before anything is decided with `snapshot`.
+    pub fn adopt(&self, snapshot: &Snapshot) {
+        let (old_rules, old_figures) = self.report();
+        let used: HashMap<_, _> =
+            old_rules.iter().zip(old_figures).filter(|(_, figures)| figures.hits > 0).collect();
+        let figures = snapshot.rule_names.iter().map(|rule| used.get(rule).copied().unwrap_or_default());
+        let figures = figures.map(|figures| (figures.hits, figures)).collect();
+        let books = Books {
+            generation: snapshot.generation,
+            rules: snapshot.rule_names.clone(),
+            shards: Vec::new(),
+            figures,
+        };
+        let _freed_outside_the_lock = std::mem::replace(&mut *self.lock(), books);
+    }
+
+    /// `None` for rules that have been replaced.
+    pub(super) fn new_shard(&self, generation: u64) -> Option<Shard> {
+        let books = &mut *self.lock();
+        (books.generation == generation).then(|| Shard::of(books.shards.push_mut(zeros(books.rules.len()))))
+    }
+
+    pub(super) fn update(&self) {
+        let (Books { shards, figures, .. }, now) = (&mut *self.lock(), SystemTime::now());
+        for (rule, (carried, figures)) in figures.iter_mut().enumerate() {
+            let hits = shards.iter().fold(*carried, |hits, shard| hits + shard[rule].load(Relaxed));
+            if hits > figures.hits {
+                *figures = Figures { hits, last_used: Some(now) };
+            }
+        }
+    }
+
+    pub fn report(&self) -> (Arc<[RuleName]>, Vec<Figures>) {
+        self.update();
+        let books = self.lock();
+        (books.rules.clone(), books.figures.iter().map(|figures| figures.1).collect())
+    }
+}
