@@ -12,6 +12,13 @@ fail() {
   exit 1
 }
 
+# Usage: install_with_apt PACKAGE... It needs root.
+install_with_apt() {
+  echo "Installing $* with apt-get" >&2
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "$@" >&2
+}
+
 # Usage: install_program NAME PREFIX CONDA_PACKAGES DEBIAN_PACKAGES
 # Takes conda-forge's build, into PREFIX, or else Debian's, into the system. The lists are split at spaces.
 install_program() {
@@ -23,9 +30,7 @@ install_program() {
     rm -rf "$2"
     "$conda" create --yes --quiet --prefix "$2" --override-channels --channel conda-forge "${from_conda[@]}" >&2
   elif has apt-get && ((EUID == 0)); then
-    echo "Installing $4 with apt-get" >&2
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${from_debian[@]}" >&2
+    install_with_apt "${from_debian[@]}"
   else
     fail "The tests need $1. Install it (on Debian: $4), or install micromamba, and run this again."
   fi
