@@ -138,7 +138,9 @@ fn every_query_returns_data() {
     };
 
     single_events(&keyway);
-    eventually("the single events are scraped", || !prometheus.query("keyway_renamed_total").is_empty());
+    // One scrape may have seen only some of them.
+    let since = prometheus.query("timestamp(up)")[0].1;
+    eventually("a later scrape has ended", || prometheus.query("timestamp(up)")[0].1 > since + 2.5);
     for title in ["Unknown prefixes", "Who was refused", "Who still sends an old key"] {
         let counts: Vec<_> = panel(title, "acme", "events").iter().map(|row| row.1).collect();
         assert_eq!(counts, [1.0], "{title}");
