@@ -65,7 +65,7 @@ fn status(hub: &Hub) -> Value {
             "up": probe.is_ok(),
             "error": probe.err(),
             "blocked": metrics.blocked.get() > 0,
-            "confirmed": metrics.confirmed.get(),
+            "delivered": metrics.confirmed.get() + metrics.unconfirmed.get(),
             "failed": metrics.nacked.get() + metrics.failed.get() + metrics.dropped.get(),
         })
     });

@@ -61,7 +61,6 @@ pub fn rules(hub: &Hub) -> String {
                 "Left out, as it never reached a queue: {shape:?} from {tenant:?} to {exchange:?}."
             ));
         } else {
-            suggestion.contracts.entry(exchange.clone()).or_default().insert(pattern_of(&shape));
             suggestion.add(tenant, Need::Publish { exchange, key: Some(shape) });
         }
     }
@@ -85,6 +84,9 @@ impl Suggestion {
                 tenant.replies = true
             }
             Need::Publish { exchange, key } => {
+                key.iter().for_each(|key| {
+                    _ = self.contracts.entry(exchange.clone()).or_default().insert(pattern_of(key))
+                });
                 _ = tenant
                     .publish
                     .entry(exchange)
@@ -115,6 +117,9 @@ impl Suggestion {
             "# Suggested from the traffic that keyway has seen since it started. Nothing is refused until you remove".into(),
             "# the `mode` lines; watch keyway_refused_total{mode=\"report\"} first.".into(),
         ];
+        if self.remarks.iter().any(|remark| remark.starts_with("Left out")) {
+            lines.push("# Add any key below that is no mistake, such as an event with no listener: a refusal closes a channel.".into());
+        }
         lines.extend(self.remarks.iter().map(|remark| format!("# {remark}")));
         lines
             .extend(self.tenants.is_empty().then(|| "# Incomplete: no tenant has done anything yet.".into()));

@@ -40,6 +40,7 @@ pub struct Reload {
 #[derive(Clone)]
 pub struct UpstreamMetrics {
     pub confirmed: IntCounter,
+    pub unconfirmed: IntCounter,
     pub nacked: IntCounter,
     pub returned: IntCounter,
     pub failed: IntCounter,
@@ -174,6 +175,7 @@ impl Health {
         let result = |result| self.deliveries.with_label_values(&[name, result]);
         UpstreamMetrics {
             confirmed: result("confirmed"),
+            unconfirmed: result("sent"),
             nacked: result("nacked"),
             returned: result("returned"),
             failed: result("failed"),

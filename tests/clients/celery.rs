@@ -7,14 +7,22 @@ use crate::support::amqp::{Amqp, Basic, Class, Options, basic, message, queue};
 use crate::support::broker::{LOGIN, brokers, url};
 use crate::support::process::{Keyway, enforced};
 
+/// Nothing listens to these here, so they are unroutable.
+const TASK_EVENTS: &[&str] = &["--task-events"];
+
+/// Whether a short run has a heartbeat is chance, and two runs must send the same keys.
+const NO_TIMED_EVENTS: &[&str] = &["--without-heartbeat"];
+
 /// Celery's names are fixed, so each test needs a broker to itself.
 #[track_caller]
-fn check_celery(keyway: &Keyway, url: &str) {
+fn check_celery(keyway: &Keyway, url: &str, events: &[&str]) {
     let python = || Program::python().env("BROKER_URL", url);
     // The solo pool has no child processes, which would outlive a killed worker.
     let worker = python().args(["-m", "celery", "--app=celery_app", "worker", "--pool=solo"]);
-    let mut worker =
-        worker.args(["--hostname=celery@worker-1.example.test", "--task-events", "--loglevel=info"]).start();
+    let mut worker = worker
+        .args(["--hostname=celery@worker-1.example.test", "--loglevel=info"])
+        .args(events.iter().copied())
+        .start();
     worker.wait_for_log(" ready.");
 
     let expected = json!({
@@ -30,7 +38,10 @@ fn check_celery(keyway: &Keyway, url: &str) {
     let log = worker.log();
     assert!(log.matches("Connected to amqp").count() == 1 && !log.contains("ACCESS_REFUSED"), "{log}");
     assert_eq!(keyway.metric("keyway_refused_total", ""), 0);
-    for exchange in ["celery.pidbox", "reply.celery.pidbox", "celeryev"] {
+    for exchange in ["celery.pidbox", "reply.celery.pidbox"]
+        .into_iter()
+        .chain((events == TASK_EVENTS).then_some("celeryev"))
+    {
         assert!(keyway.metric("keyway_publishes_total", &format!("exchange={exchange}")) > 0, "{exchange}");
     }
 }
@@ -38,20 +49,19 @@ fn check_celery(keyway: &Keyway, url: &str) {
 #[test]
 fn tasks_results_and_pings_pass_an_observer() {
     let keyway = Keyway::observing(&url(brokers()[0].0));
-    check_celery(&keyway, &url(keyway.amqp));
+    check_celery(&keyway, &url(keyway.amqp), TASK_EVENTS);
 }
 
 #[test]
 fn rules_suggested_from_one_run_admit_the_next_and_refuse_a_foreign_key() {
     let in_shop = |address| url(address).replace("%2F", "shop");
     let observer = Keyway::observing(&in_shop(brokers()[0].0));
-    check_celery(&observer, &in_shop(observer.amqp));
+    check_celery(&observer, &in_shop(observer.amqp), NO_TIMED_EVENTS);
     let rules = observer.suggestion();
     assert!(!rules.contains("broker-password"));
-    eprintln!("{rules}");
 
     let keyway = Keyway::start(&enforced(&rules));
-    check_celery(&keyway, &in_shop(keyway.amqp));
+    check_celery(&keyway, &in_shop(keyway.amqp), NO_TIMED_EVENTS);
     let mut client = Amqp::connect(keyway.amqp, LOGIN, Options { vhost: "shop", ..Options::default() })
         .unwrap()
         .with_channel(1);
@@ -75,7 +85,7 @@ fn with_example_rules() -> Keyway {
 #[test]
 fn the_examples_grants_are_enough_for_tasks_results_and_pings() {
     let keyway = with_example_rules();
-    check_celery(&keyway, &format!("amqp://{SHOP}@{}/%2F", keyway.amqp));
+    check_celery(&keyway, &format!("amqp://{SHOP}@{}/%2F", keyway.amqp), TASK_EVENTS);
 }
 
 #[test]

@@ -49,7 +49,7 @@ impl Program {
         program.args(["-d", &libraries, "-d", "display_errors=stderr"])
     }
 
-    pub fn args<const N: usize>(mut self, arguments: [&str; N]) -> Self {
+    pub fn args<'a>(mut self, arguments: impl IntoIterator<Item = &'a str>) -> Self {
         self.0.args(arguments);
         self
     }

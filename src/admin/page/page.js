@@ -42,7 +42,7 @@ const upstreamColumns = [
   ["Name", (row) => row.name],
   ["Address", (row) => row.endpoints.join(", "), "key"],
   ["State", (row) => (row.blocked ? "blocked" : row.up ? "up" : `down: ${row.error}`), (row) => (row.up && !row.blocked ? "good" : "bad")],
-  ["Confirmed", (row) => count(row.confirmed), "number"],
+  ["Delivered", (row) => count(row.delivered), "number"],
   ["Failed", (row) => count(row.failed), "number"],
 ];
 const TABLES = {

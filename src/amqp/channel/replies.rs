@@ -167,8 +167,10 @@ impl Channel {
     /// The broker is done with everything through `tag`. What it will not confirm ends here.
     pub fn settle_unconfirmed(&mut self, tag: u64, context: &Context) {
         let tag = if let Mode::Confirm { tag_base } = self.mode { tag.min(tag_base) } else { tag };
+        let before = self.home.len();
         while let Some(publish) = self.home.take_through(tag) {
             self.settle(publish, Ok(()), context);
         }
+        context.home_metrics.unconfirmed.inc_by((before - self.home.len()) as u64);
     }
 }
