@@ -4,6 +4,7 @@ mod alerts;
 mod dashboard;
 mod flood;
 mod prometheus;
+mod status_page;
 #[path = "../support/mod.rs"]
 pub mod support;
 
