@@ -48,7 +48,9 @@ fn serve(mut peer: Peer, received: &AtomicU64) {
             Kind::Body => tags[usize::from(frame.channel)].0 += 1,
             Kind::Header => {}
             Kind::Heartbeat => out.extend_from_slice(HEARTBEAT),
-            Kind::Method => answer(frame.channel, frame.payload(), out),
+            Kind::Method => {
+                answer(frame.channel, frame.payload(), &mut tags[usize::from(frame.channel)], out)
+            }
         });
         if !is_open {
             return;
@@ -60,11 +62,14 @@ fn serve(mut peer: Peer, received: &AtomicU64) {
     }
 }
 
-fn answer(channel: u16, payload: &[u8], out: &mut Vec<u8>) {
+fn answer(channel: u16, payload: &[u8], tags: &mut (u64, u64), out: &mut Vec<u8>) {
     match Method::parse(payload).unwrap().id {
         MethodId::PUBLISH => {}
         MethodId::CHANNEL_OPEN => method::put(out, channel, MethodId::CHANNEL_OPEN_OK, &[0; 4]),
-        MethodId::CONFIRM_SELECT => method::put(out, channel, MethodId::CONFIRM_SELECT_OK, &[]),
+        MethodId::CONFIRM_SELECT => {
+            *tags = (0, 0);
+            method::put(out, channel, MethodId::CONFIRM_SELECT_OK, &[]);
+        }
         MethodId::EXCHANGE_DECLARE => method::put(out, channel, MethodId::EXCHANGE_DECLARE_OK, &[]),
         MethodId::CONNECTION_OPEN => put_connection_method(out, AMQPMethod::OpenOk(OpenOk {})),
         MethodId::CONNECTION_CLOSE | MethodId::CHANNEL_CLOSE => Close::put_ok(out, channel),

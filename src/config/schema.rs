@@ -7,9 +7,9 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::str::FromStr;
 use std::time::Duration;
 
+use constant_time_eq::constant_time_eq;
 use serde::{Deserialize, Deserializer, de};
 use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 use toml::Spanned;
 
 use super::topology::Topology;
@@ -303,7 +303,7 @@ impl Secret {
     }
 
     pub fn accepts(&self, offered: &[u8]) -> bool {
-        self.0.ct_eq(&Self::of(offered).0).into()
+        constant_time_eq(&self.0, &Self::of(offered).0)
     }
 }
 

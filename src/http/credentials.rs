@@ -3,9 +3,9 @@
 use std::sync::{Arc, MutexGuard, PoisonError};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use constant_time_eq::constant_time_eq;
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HeaderValue};
-use subtle::ConstantTimeEq;
 
 use super::{Connection, Problem};
 use crate::publish::{Identity, LinkCache};
@@ -95,7 +95,7 @@ impl Connection {
         let header = headers.get(AUTHORIZATION).ok_or_else(Problem::no_credentials)?;
         let mut remembered = self.remembered();
         if let Some((known, known_vhost, identity)) = &remembered.last
-            && bool::from(known.as_bytes().ct_eq(header.as_bytes()))
+            && constant_time_eq(known.as_bytes(), header.as_bytes())
             && known_vhost == vhost
             && self.is_current(identity)
         {

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use http_body_util::Full;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -19,8 +20,9 @@ use crate::net::tls::Stream;
 
 /// For the head of a connection's first request.
 const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-/// For each later head, and so also for an idle connection. HTTP/2 is pinged this often instead.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+/// A connection that begins no request for a whole such period is closed, once those under way are answered.
+/// hyper's own timeout would set a timer for every request.
+const IDLE_PERIOD: Duration = Duration::from_secs(75);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
 
@@ -45,28 +47,31 @@ pub async fn serve<F, B>(
     // One buffer for a reply's head and body is cheaper than a vectored write, for bodies as small as ours.
     builder
         .http1()
-        .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT)
+        .header_read_timeout(None)
         .max_buf_size(MAX_HEAD_BYTES)
         .half_close(true)
         .writev(false)
         .auto_date_header(false);
     let mut http2 = builder.http2();
-    http2.timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
+    http2.timer(TokioTimer::new()).keep_alive_interval(IDLE_PERIOD);
     http2.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32);
 
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-    let stays_silent = async {
-        tokio::time::sleep(FIRST_HEAD_TIMEOUT).await;
-        if has_asked.load(Relaxed) {
-            std::future::pending().await
-        }
+    let ending = async {
+        let idleness = async {
+            tokio::time::sleep(FIRST_HEAD_TIMEOUT).await;
+            while has_asked.swap(false, Relaxed) {
+                tokio::time::sleep(IDLE_PERIOD).await;
+            }
+        };
+        tokio::select! { () = idleness => {}, () = closing => {} }
     };
+    // This polls `ending` only when it was woken itself, not each time that the connection is.
+    let mut ending = FuturesUnordered::from_iter([ending]);
     let result = tokio::select! {
         biased;
         result = connection.as_mut() => result,
-        () = stays_silent => return,
-        () = closing => {
+        _ = ending.next() => {
             connection.as_mut().graceful_shutdown();
             connection.await
         }

@@ -94,9 +94,9 @@ impl Judge {
     ) -> Verdict<'a> {
         let asker = identity.caller.id << 1 | protocol as u64;
         let hash = self.hash(asker, address);
-        let is_it = |&(_, place): &(u32, u32)| self.entries[place as usize].is_for(asker, address);
-        let place = match self.index.find(spread(hash), is_it) {
-            Some(&(_, place)) if !header.has_copies => Some(place as usize),
+        let place = match self.index.find(spread(hash), |known| known.0 == hash).map(|known| known.1 as usize)
+        {
+            Some(place) if !header.has_copies && self.entries[place].is_for(asker, address) => Some(place),
             _ => self.decide(identity, asker, hash, address, header),
         };
         let entry = place.map_or(&mut self.fresh, |place| &mut self.entries[place]);
@@ -135,7 +135,8 @@ impl Judge {
         let fresh = &mut self.fresh;
         identity.snapshot.decide(&identity.caller, address, header, &mut self.scratch, &mut fresh.decision);
         (fresh.asker, fresh.epoch) = (asker, UNRESOLVED);
-        let is_reusable = !fresh.decision.depends_on_headers
+        let is_reusable = self.index.find(spread(hash), |known| known.0 == hash).is_none()
+            && !fresh.decision.depends_on_headers
             && fresh.decision.deliveries.len() <= MOST_REMEMBERED_DELIVERIES
             && address.exchange.len().max(address.key.len()) <= MAX_SHORT_STRING;
         (is_reusable && self.make_room(identity.snapshot.generation)).then(|| self.remember(hash, address))

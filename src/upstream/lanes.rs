@@ -132,9 +132,9 @@ impl Lanes {
         !self.unassigned.is_empty() || self.lanes.iter().flatten().any(|lane| !lane.is_empty())
     }
 
-    /// Whether [`Lanes::write`] has parcels that it has not seen.
-    pub fn has_new_parcels(&self) -> bool {
-        self.has_new_parcels
+    /// Whether parcels have come since the last call.
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_parcels)
     }
 
     pub fn accept(&mut self, parcel: Box<Parcel>, now: Instant) {
@@ -219,7 +219,6 @@ impl Lanes {
 
     /// Appends what can be sent, until `out` has grown by about `room` bytes.
     pub fn write(&mut self, now: Instant, out: &mut Vec<u8>, room: usize) {
-        self.has_new_parcels = false;
         let Some(Tune { channel_max, frame_max, .. }) = self.connection else { return };
         if self.obstacle.is_some() {
             return;

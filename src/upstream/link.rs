@@ -27,6 +27,8 @@ use crate::wire::method::{Close, Code};
 const MAX_LINKS: usize = 1024;
 const OPTIONAL_BYTES_PER_UPSTREAM: usize = 16 << 20;
 const RECHECK_MARGIN: Duration = Duration::from_secs(1);
+/// How often a write is put off while more parcels keep coming.
+const MOST_YIELDS: u8 = 3;
 const TICK: Duration = Duration::from_millis(100);
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -143,7 +145,7 @@ impl Links {
             last_request: Instant::now(),
             logged_in: Instant::now(),
             recheck: None,
-            has_yielded: false,
+            yields: 0,
             requests,
             ticks,
         };
@@ -173,7 +175,7 @@ struct Task {
     /// When the broker last accepted the login, and the dial that is asking it again.
     logged_in: Instant,
     recheck: Option<Recheck>,
-    has_yielded: bool,
+    yields: u8,
 }
 
 type Recheck = Pin<Box<dyn Future<Output = Result<(), DialError>> + Send>>;
@@ -334,11 +336,12 @@ impl Task {
             }
             self.answer_verifications(Ok(()));
             // The tasks that are ready have their turn first, so that one write carries all their parcels.
-            self.has_yielded = self.lanes.has_new_parcels() && !self.has_yielded;
-            if self.has_yielded {
+            if self.lanes.take_news() && self.yields < MOST_YIELDS {
+                self.yields += 1;
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
+            self.yields = 0;
 
             let has_read = socket.poll_fill(cx).map_err(|error| error.to_string())?.is_ready();
             match self.lanes.read(socket.input.pending(), Instant::now(), socket.output.tail()) {

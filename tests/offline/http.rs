@@ -129,6 +129,25 @@ fn a_caller_that_sends_everything_before_it_reads_gets_every_result() {
 }
 
 #[test]
+fn peers_that_never_finish_their_first_words_are_closed() {
+    let keyway = Keyway::start(DEMO);
+    let starts: [(_, &[u8]); 5] = [
+        (keyway.http, b""),
+        (keyway.http, b"PRI * "),
+        (keyway.http, b"POST /v1/batch HTTP/1.1\r\nx: "),
+        (keyway.amqp, b""),
+        (keyway.amqp, b"AMQP\0\0\x09\x01"),
+    ];
+    let streams = starts.map(|(address, start)| {
+        let mut stream = TcpStream::connect(address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.write_all(start).unwrap();
+        stream
+    });
+    streams.into_iter().for_each(|mut stream| _ = stream.read_to_end(&mut Vec::new()).unwrap());
+}
+
+#[test]
 fn connections_past_the_limit_are_closed() {
     let keyway = Keyway::start(&format!("limits.max_connections = 2\n{DEMO}"));
     let held = [(); 2].map(|()| TcpStream::connect(keyway.http).unwrap());
