@@ -4,8 +4,11 @@ mod diagnostic;
 pub mod emit;
 mod expand;
 pub mod import;
+mod parse;
 pub mod schema;
+mod snippet;
 mod sources;
+mod spanned;
 mod tls;
 pub mod topology;
 mod upstream;
@@ -13,12 +16,11 @@ mod upstream;
 use std::path::Path;
 use std::time::Instant;
 
-use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use toml::de::{DeTable, Deserializer};
 
-pub use diagnostic::{ConfigError, Problems};
+pub use diagnostic::{Diagnostics, Problems, did_you_mean};
 pub use sources::Sources;
+pub use spanned::Spanned;
 pub use tls::{BrokerTls, ListenerTls};
 pub use upstream::{Endpoint, Upstream};
 
@@ -29,6 +31,8 @@ pub struct Config {
     pub listener_tls: Option<ListenerTls>,
     /// In the order of `rules.upstreams`.
     pub upstreams: Vec<Upstream>,
+    /// What is wrong so far. Compiling adds its own findings, so that all are told at once.
+    pub problems: Problems,
     pub started: Instant,
     name: String,
     text: String,
@@ -36,9 +40,9 @@ pub struct Config {
 
 impl Config {
     /// `sources` learns of every file that was read, also when loading fails.
-    pub fn load(path: &Path, sources: &mut Sources) -> Result<Self, ConfigError> {
+    pub fn load(path: &Path, sources: &mut Sources) -> Result<Self, Diagnostics> {
         let name = path.display().to_string();
-        let text = sources.read(path).map_err(|error| ConfigError::whole(&name, error))?;
+        let text = sources.read(path).map_err(|error| Diagnostics::whole(&name, error))?;
         Self::parse(name, text, path.parent().unwrap_or(path), sources)
     }
 
@@ -48,38 +52,33 @@ impl Config {
         text: String,
         folder: &Path,
         sources: &mut Sources,
-    ) -> Result<Self, ConfigError> {
+    ) -> Result<Self, Diagnostics> {
         let (started, mut problems) = (Instant::now(), Problems::default());
-        let rules = DeTable::parse(&text).and_then(|mut document| {
-            expand::expand_table(document.get_mut(), folder, sources, &mut problems);
-            problems.is_empty().then(|| schema::Rules::deserialize(Deserializer::from(document))).transpose()
-        });
-        match rules {
-            Ok(Some(rules)) => {
-                let mut loader = tls::Loader { folder, sources, problems: &mut problems };
-                let listener_tls = rules.listen.tls.as_ref().and_then(|section| loader.listener(section));
-                let upstreams = rules
-                    .upstreams
-                    .iter()
-                    .map(|(name, section)| Upstream::load(name, section, &mut loader))
-                    .collect();
-                if problems.is_empty() {
-                    return Ok(Self { rules, listener_tls, upstreams, started, name, text });
-                }
-            }
-            Ok(None) => {}
-            Err(error) => problems.add_toml(&error),
-        }
-        Err(problems.locate(&name, &text))
+        let Some(rules) = parse::parse(&text, &mut expand::Expander { folder, sources }, &mut problems)
+        else {
+            return Err(problems.locate(&name, &text));
+        };
+        let mut loader = tls::Loader { folder, sources, problems: &mut problems };
+        let listener_tls = rules.listen.tls.as_ref().and_then(|section| loader.listener(section));
+        let upstreams = rules
+            .upstreams
+            .iter()
+            .map(|(name, section)| Upstream::load(name, section, &mut loader))
+            .collect();
+        Ok(Self { rules, listener_tls, upstreams, problems, started, name, text })
     }
 
     /// The rules behind `--upstream URL`: one broker, and every login passed on to it.
-    pub fn observing(url: &str) -> Result<Self, ConfigError> {
+    pub fn observing(url: &str) -> Result<Self, Diagnostics> {
         let name = "--upstream";
-        upstream::check_url(url).map_err(|error| ConfigError::whole(name, error))?;
+        upstream::check_url(url).map_err(|error| Diagnostics::whole(name, error))?;
         let url = emit::string(url);
         let text = format!("upstreams.default.urls = [{url}]\ntenants.'*'.unrestricted = true\n");
         Self::parse(name.to_owned(), text, Path::new(""), &mut Sources::default())
+    }
+
+    pub fn line_of(&self, offset: usize) -> usize {
+        diagnostic::line_and_column(&self.text, offset).0
     }
 
     pub fn size(&self) -> usize {
@@ -91,7 +90,7 @@ impl Config {
         Sha256::digest(&self.text)[..4].iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte))
     }
 
-    pub fn locate(&self, problems: Problems) -> ConfigError {
+    pub fn locate(&self, problems: Problems) -> Diagnostics {
         problems.locate(&self.name, &self.text)
     }
 }

@@ -26,7 +26,7 @@ use crate::policy::explain::Outcome;
 use crate::policy::{Decision, Note, Prefix, Reason, Snapshot};
 use distinct::Distinct;
 use family::{Family, Shard, Slot};
-use labels::Labels;
+use labels::{Labels, unreserved};
 use needs::Needs;
 use positions::Positions;
 use report::{Miss, Totals};
@@ -213,12 +213,12 @@ impl Insight {
     }
 
     pub fn resolve(&self, origin: Origin<'_>, decision: &Decision) -> Series {
-        let mut labels = Labels::new(&[origin.tenant.as_bytes(), origin.exchange]);
+        let mut labels = Labels::new(&[unreserved(origin.tenant.as_bytes()), unreserved(origin.exchange)]);
         let shape = self.shape_of(origin.exchange, &decision.key);
         let prefix = key::first_word(&shape);
         let mut folded = false;
         let mut slot = |family: &Family, last: &[u8]| {
-            let (slot, exact) = labels.with(last, |labels| family.slot(labels));
+            let (slot, exact) = labels.with(unreserved(last), |labels| family.slot(labels));
             folded |= !exact;
             slot
         };
@@ -259,7 +259,12 @@ impl Insight {
     /// For a declare, bind or consume.
     pub fn count_refused_command(&self, tenant: &str, exchange: &[u8], reason: Reason, is_enforced: bool) {
         let mode: &[u8] = if is_enforced { b"enforce" } else { b"report" };
-        self.refused.count(&Labels::new(&[tenant.as_bytes(), exchange, reason.name().as_bytes(), mode]));
+        self.refused.count(&Labels::new(&[
+            unreserved(tenant.as_bytes()),
+            unreserved(exchange),
+            reason.name().as_bytes(),
+            mode,
+        ]));
     }
 
     fn count_report(&self, tally: Tally, reason: Reason) {
@@ -325,7 +330,7 @@ impl Insight {
     /// Counts under the publish's tenant and exchange, followed by `rest`.
     fn count(&self, family: &Family, tally: Tally, rest: &[&[u8]]) {
         let mut labels = self.publishes.labels_of(tally.publishes).first(2);
-        rest.iter().for_each(|value| labels.push(value));
+        rest.iter().for_each(|value| labels.push(unreserved(value)));
         family.count(&labels);
     }
 }

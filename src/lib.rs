@@ -12,6 +12,7 @@ pub mod matcher;
 mod net;
 pub mod policy;
 mod publish;
+pub mod review;
 #[cfg(test)]
 mod testing;
 mod upstream;

@@ -5,7 +5,7 @@ mod inclusion;
 mod trie;
 
 pub use headers::{Condition, HeaderIndex};
-pub use inclusion::{TooComplex, find_key};
+pub use inclusion::{Search, TooComplex, find_key};
 pub use trie::Trie;
 
 /// Working memory for matching. One can serve any number of indexes in turn.

@@ -10,6 +10,7 @@ pub mod explain;
 mod grants;
 mod refusal;
 mod rename;
+mod rule_tests;
 mod tenant;
 
 use std::sync::Arc;
@@ -18,12 +19,13 @@ use std::time::Duration;
 
 use crate::config::schema::{Limits, Listen, Text};
 use crate::config::topology::Topology;
-use crate::config::{Config, ConfigError, ListenerTls, Problems, Upstream};
+use crate::config::{Config, Diagnostics, ListenerTls, Problems, Spanned, Upstream, did_you_mean};
 use exchange::{Compiler, Exchanges};
 use tenant::Tenants;
 
 pub use access::KnownQueues;
 pub use command::{ALTERNATE_EXCHANGE, Action, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Ruling};
+pub use contract::find_forbidden;
 pub use decide::Scratch;
 pub use decision::{Copies, Decision, Delivery, Note, Prefix};
 pub use refusal::{Reason, Refusal};
@@ -43,6 +45,8 @@ pub struct Snapshot {
     pub facts: Facts,
     /// Every binding and rename. [`Decision::used`] holds indexes into it.
     pub rule_names: Arc<[RuleName]>,
+    /// Where each of those is in the file.
+    pub rule_spans: Vec<std::ops::Range<usize>>,
     upstreams: Upstreams,
     /// In the order of `upstreams`.
     topologies: Vec<Arc<Topology>>,
@@ -71,14 +75,14 @@ pub struct RuleName {
 }
 
 impl Snapshot {
-    pub fn compile(config: &Config) -> Result<Self, ConfigError> {
+    pub fn compile(config: &Config) -> Result<Self, Diagnostics> {
         static GENERATIONS: AtomicU64 = AtomicU64::new(1);
-        let (rules, mut problems) = (&config.rules, Problems::default());
+        let (rules, mut problems) = (&config.rules, config.problems.clone());
         if rules.upstreams.is_empty() {
-            problems.add_at_start("the rules name no broker; add an `[upstreams.NAME]` section with `urls`");
+            problems.add_at(0..0, "the rules name no broker; add an `[upstreams.NAME]` section with `urls`");
         }
         if rules.tenants.is_empty() {
-            problems.add_at_start("the rules let nobody in; add a `[tenants.NAME]` section");
+            problems.add_at(0..0, "the rules let nobody in; add a `[tenants.NAME]` section");
         }
         let upstreams = Upstreams(config.upstreams.iter().cloned().map(Arc::new).collect());
         let mut compiler = Compiler::new(rules, &upstreams, &mut problems);
@@ -103,6 +107,7 @@ impl Snapshot {
             limits: rules.limits,
             facts,
             rule_names,
+            rule_spans: compiler.rule_spans,
             upstreams,
             topologies,
             tenants,
@@ -147,11 +152,19 @@ impl Upstreams {
     fn named(&self, name: &Text, problems: &mut Problems) -> Option<UpstreamId> {
         let found = self.0.binary_search_by(|upstream| upstream.name.cmp(name.get_ref()));
         let id = found.map(|index| UpstreamId(index as u32));
-        problems.check(name, id.map_err(|_| format!("there is no upstream named `{name}`")))
+        problems.check(
+            name,
+            id.map_err(|_| {
+                format!(
+                    "there is no upstream named `{name}`{}",
+                    did_you_mean(name.as_str(), self.0.iter().map(|it| &*it.name))
+                )
+            }),
+        )
     }
 
     /// A tenant with a secret has no login of its own on any broker.
-    fn require_login<T>(&self, id: UpstreamId, at: &toml::Spanned<T>, problems: &mut Problems) {
+    fn require_login<T>(&self, id: UpstreamId, at: &Spanned<T>, problems: &mut Problems) {
         if let Upstream { name, login: None, .. } = &**self.get(id) {
             problems.add(
                 at,

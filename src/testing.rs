@@ -5,7 +5,7 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::config::{Config, ConfigError, Sources};
+use crate::config::{Config, Diagnostics, Sources};
 use crate::policy::Snapshot;
 use crate::wire::content::{Properties, Property};
 use crate::wire::json::OwnedTable;
@@ -37,7 +37,7 @@ pub fn naive_match(pattern: &str, key: &str) -> bool {
     fits(&split(pattern), &split(key))
 }
 
-pub fn compile(rules: &str) -> Result<Snapshot, ConfigError> {
+pub fn compile(rules: &str) -> Result<Snapshot, Diagnostics> {
     Snapshot::compile(&Config::parse(
         "rules.toml".into(),
         rules.into(),

@@ -19,7 +19,7 @@ pub use fingerprint::Fingerprint;
 pub use in_flight::{Attribution, InFlight};
 pub use link::{Link, LinkKey, Links};
 pub use probe::Probes;
-pub use topology::Topologies;
+pub use topology::{Place, Topologies, find_missing};
 pub use window::Window;
 
 /// How long keyway relies on a broker having accepted a login. A revoked password works no longer than this.

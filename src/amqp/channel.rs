@@ -48,6 +48,9 @@ pub struct Channel {
     /// Unanswered `channel.open` and `confirm.select`. The client expects nothing from the ledger before those.
     awaited_replies: u32,
     consumers: Vec<Consumer>,
+    consumes: u64,
+    /// The serials of the unanswered `basic.consume`.
+    awaited_consumers: VecDeque<u64>,
     /// What an empty queue name stands for. It is empty while a server-named queue's name is not known.
     last_queue: KeyBuf,
     /// For each unanswered `queue.declare`: whether the broker will name the queue.
@@ -101,6 +104,8 @@ impl Channel {
             uncommitted_returns: Vec::new(),
             awaited_replies: 1,
             consumers: Vec::new(),
+            consumes: 0,
+            awaited_consumers: VecDeque::new(),
             last_queue: KeyBuf::new(),
             awaited_queues: VecDeque::new(),
             awaits_last_name: false,

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use crate::admin::ReloadRequest;
-use crate::config::{Config, ConfigError, Sources};
+use crate::config::{Config, Diagnostics, Sources};
 use crate::policy::Snapshot;
 use crate::publish::Hub;
 
@@ -28,9 +28,12 @@ impl RulesFile {
         Self { path, tried: Sources::default(), seen: Sources::default() }
     }
 
-    pub fn load(&mut self) -> Result<Snapshot, ConfigError> {
+    pub fn load(&mut self) -> Result<Snapshot, Diagnostics> {
         self.tried = Sources::default();
-        Snapshot::compile(&Config::load(&self.path, &mut self.tried)?)
+        let config = Config::load(&self.path, &mut self.tried)?;
+        let snapshot = Snapshot::compile(&config)?;
+        snapshot.run_tests(&config)?;
+        Ok(snapshot)
     }
 
     /// Only after two equal reads, so that a file is not taken while it is being written.

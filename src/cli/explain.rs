@@ -7,13 +7,17 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::Error;
-use crate::app::RulesFile;
-use crate::policy::explain::{Explanation, Question};
+use crate::config::Sources;
+use crate::policy::explain::Question;
 use crate::policy::{Scratch, Snapshot};
+use crate::review::{Rules, story};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  keyway explain --config rules.toml --tenant acme events Orders/Acme/Paid -H format=pdf\n  keyway explain --config rules.toml --jsonl < questions.jsonl"
+)]
 pub struct Explain {
     /// The rules file
     #[arg(long, env = "KEYWAY_CONFIG", value_name = "FILE")]
@@ -40,9 +44,9 @@ fn parse_header(text: &str) -> Result<(String, serde_json::Value), &'static str>
 
 impl Explain {
     pub fn execute(self) -> Result<ExitCode, Error> {
-        let snapshot = RulesFile::new(self.config).load()?;
+        let rules = Rules::load(&self.config, &mut Sources::new(true))?;
         let (Some(exchange), Some(routing_key)) = (self.exchange, self.key) else {
-            return explain_lines(&snapshot, self.tenant);
+            return explain_lines(&rules.snapshot, self.tenant);
         };
         let question = Question {
             tenant: self.tenant,
@@ -50,17 +54,11 @@ impl Explain {
             routing_key,
             headers: serde_json::from_value(self.header.into_iter().collect())?,
         };
-        describe(&snapshot.explain(&question, &mut Scratch::default())?, &mut io::stdout())?;
+        story::tell(&rules, &question)?
+            .iter()
+            .try_for_each(|(step, what)| writeln!(io::stdout(), "{step:<10} {what}"))?;
         Ok(ExitCode::SUCCESS)
     }
-}
-
-fn describe(explanation: &Explanation, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "outcome   {}", explanation.outcome.name())?;
-    writeln!(out, "key       {:?}", explanation.routing_key)?;
-    explanation.reason.iter().try_for_each(|reason| writeln!(out, "reason    {reason}"))?;
-    explanation.reported.iter().try_for_each(|reason| writeln!(out, "reported  {reason}"))?;
-    explanation.deliveries.iter().try_for_each(|delivery| writeln!(out, "delivery  {delivery}"))
 }
 
 /// A bad line gets an `error` line in its place, so that answers stay beside their questions.

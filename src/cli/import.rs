@@ -1,16 +1,19 @@
 //! `keyway import`.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args;
 
 use super::Error;
+use super::report::{self, Severity};
 use crate::config::Sources;
 use crate::config::import::{self, Options};
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  keyway import definitions.json --vhost shop > rules.toml\n  keyway import definitions.json --local --upstream amqp://rabbit"
+)]
 pub struct Import {
     /// From `rabbitmqctl export_definitions` or the management API's /api/definitions
     #[arg(value_name = "DEFINITIONS.json")]
@@ -33,8 +36,7 @@ impl Import {
         let options =
             Options { vhost: self.vhost.clone(), upstream: self.upstream.clone(), local: self.local };
         let imported = import::import(&text, &options).map_err(|error| in_file(&error))?;
-        imported.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-        std::io::stdout().write_all(imported.rules.as_bytes())?;
-        Ok(ExitCode::SUCCESS)
+        imported.warnings.iter().for_each(|warning| report::say(Severity::Warning, warning));
+        super::print(imported.rules.as_bytes())
     }
 }

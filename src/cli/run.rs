@@ -21,6 +21,9 @@ use crate::policy::Snapshot;
 const LOG_BACKLOG: usize = 4096;
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  keyway run --config rules.toml\n  keyway run --upstream amqp://rabbit:5672/%2F"
+)]
 #[command(group(ArgGroup::new("rules").required(true)))]
 pub struct Run {
     /// The rules file. It is reloaded when it changes

@@ -6,8 +6,12 @@ use clap::Args;
 
 use super::Error;
 use super::admin::Admin;
+use super::report::{self, Severity};
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  keyway suggest > rules.toml\n  keyway suggest --admin 127.0.0.1:9673 --token \"$TOKEN\""
+)]
 pub struct Suggest {
     #[command(flatten)]
     admin: Admin,
@@ -19,8 +23,7 @@ impl Suggest {
         rules
             .lines()
             .filter_map(|line| line.strip_prefix("# Incomplete: "))
-            .for_each(|gap| eprintln!("warning: incomplete: {gap}"));
-        std::io::Write::write_all(&mut std::io::stdout(), rules.as_bytes())?;
-        Ok(ExitCode::SUCCESS)
+            .for_each(|gap| report::say(Severity::Warning, &format!("incomplete: {gap}")));
+        super::print(rules.as_bytes())
     }
 }

@@ -11,6 +11,9 @@ use crate::insight::tap::Event;
 use crate::policy::explain::Outcome;
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  keyway tap --outcome unroutable\n  keyway tap --exchange events --key 'orders.#' --json"
+)]
 pub struct Tap {
     #[command(flatten)]
     admin: Admin,

@@ -1,21 +1,24 @@
-//! What is wrong with a rules file, and where. Messages never quote a value that could be a secret.
+//! What is wrong with a rules file, and where. Nothing here shows a value that could be a secret.
 
 use std::fmt;
+use std::ops::Range;
 
-use toml::Spanned;
+use super::{Spanned, snippet};
 
-/// The problems found so far, by byte offset.
-#[derive(Debug, Default)]
-pub struct Problems(Vec<(usize, String)>);
+const MOST_SHOWN: usize = 100;
+
+/// The problems found so far, by their bytes in the file.
+#[derive(Debug, Clone, Default)]
+pub struct Problems(Vec<(Range<usize>, String)>);
 
 impl Problems {
     pub fn add<T>(&mut self, at: &Spanned<T>, message: impl fmt::Display) {
-        self.0.push((at.span().start, message.to_string()));
+        self.add_at(at.span(), message);
     }
 
-    /// For what is missing from the file, and so has no place in it.
-    pub fn add_at_start(&mut self, message: &str) {
-        self.0.push((0, message.to_owned()));
+    /// An empty range at the start is for what is missing from the file.
+    pub fn add_at(&mut self, span: Range<usize>, message: impl fmt::Display) {
+        self.0.push((span, message.to_string()));
     }
 
     /// Records the error of `result`, if it has one.
@@ -32,49 +35,61 @@ impl Problems {
         bytes
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn add_toml(&mut self, error: &toml::de::Error) {
-        let mut message = error.message().to_owned();
-        // serde quotes a value of the wrong type, and that may be a password or a URL that holds one.
-        if let Some(rest) = message.strip_prefix("invalid type: ")
-            && let Some((found, expected)) = rest.rsplit_once(", expected ")
-        {
-            let kind = found.split(['"', '`']).next().unwrap_or_default().trim_end();
-            message = format!("expected {expected}, found {kind}");
-        }
-        self.0.push((error.span().map_or(0, |span| span.start), message));
-    }
-
-    pub(super) fn locate(mut self, name: &str, text: &str) -> ConfigError {
-        self.0.sort();
+    pub(super) fn locate(mut self, name: &str, text: &str) -> Diagnostics {
+        self.0.sort_by(|a, b| (a.0.start, &a.1).cmp(&(b.0.start, &b.1)));
         self.0.dedup();
-        let mut lines: Vec<_> = (self.0.iter().take(MOST_SHOWN))
-            .map(|(offset, message)| {
-                let before = &text[..text.floor_char_boundary(*offset)];
-                let line = before.matches('\n').count() + 1;
-                let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
-                format!("{name}:{line}:{column}: {message}")
-            })
-            .collect();
+        let locate = |(span, message): &(Range<usize>, String)| {
+            let (line, column) = line_and_column(text, span.start);
+            let snippet = if span.end > 0 { snippet::render(text, span, line) } else { String::new() };
+            Diagnostic { headline: format!("{name}:{line}:{column}: {message}"), snippet }
+        };
+        let mut shown: Vec<_> = self.0.iter().take(MOST_SHOWN).map(locate).collect();
         if self.0.len() > MOST_SHOWN {
-            lines.push(format!("{name}: and {} more problems", self.0.len() - MOST_SHOWN));
+            shown.extend(Diagnostics::whole(name, format!("and {} more", self.0.len() - MOST_SHOWN)).0);
         }
-        ConfigError(lines)
+        Diagnostics(shown)
     }
 }
 
-const MOST_SHOWN: usize = 100;
+/// Both count from 1.
+pub(super) fn line_and_column(text: &str, offset: usize) -> (usize, usize) {
+    let before = &text[..text.floor_char_boundary(offset)];
+    (
+        memchr::memchr_iter(b'\n', before.as_bytes()).count() + 1,
+        before.rsplit('\n').next().unwrap_or_default().chars().count() + 1,
+    )
+}
 
-/// One line for each problem: `file:line:column: what to fix`.
+/// The end of a message, if one of `known` is close to `name`.
+pub fn did_you_mean<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    crate::key::nearest(name, known.into_iter())
+        .map(|near| format!("; did you mean `{near}`?"))
+        .unwrap_or_default()
+}
+
+#[derive(Debug)]
+pub struct Diagnostic {
+    /// `file:line:column: what to fix`.
+    pub headline: String,
+    /// Whole lines, or nothing.
+    pub snippet: String,
+}
+
+/// As text, it is the headlines alone.
 #[derive(Debug, thiserror::Error)]
-#[error("{}", .0.join("\n"))]
-pub struct ConfigError(Vec<String>);
+#[error("{}", .0.iter().map(|one| one.headline.as_str()).collect::<Vec<_>>().join("\n"))]
+pub struct Diagnostics(pub Vec<Diagnostic>);
 
-impl ConfigError {
+impl Diagnostics {
     pub(super) fn whole(name: &str, message: impl fmt::Display) -> Self {
-        Self(vec![format!("{name}: {message}")])
+        Self(vec![Diagnostic { headline: format!("{name}: {message}"), snippet: String::new() }])
     }
 }

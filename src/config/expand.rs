@@ -7,50 +7,64 @@ use toml::de::{DeTable, DeValue};
 
 use super::{Problems, Sources};
 
-pub fn expand_table(table: &mut DeTable<'_>, folder: &Path, sources: &mut Sources, problems: &mut Problems) {
-    table.iter_mut().for_each(|(_, value)| expand_value(value, folder, sources, problems));
+pub struct Expander<'a> {
+    pub folder: &'a Path,
+    pub sources: &'a mut Sources,
 }
 
-fn expand_value(
-    value: &mut Spanned<DeValue<'_>>,
-    folder: &Path,
-    sources: &mut Sources,
-    problems: &mut Problems,
-) {
-    match value.get_mut() {
-        DeValue::Table(table) => expand_table(table, folder, sources, problems),
-        DeValue::Array(items) => {
-            items.iter_mut().for_each(|item| expand_value(item, folder, sources, problems))
-        }
-        DeValue::String(text) if text.contains("${") => match expand(text, folder, sources) {
-            Ok(expanded) => *text = expanded.into(),
-            Err(message) => problems.add(value, message),
-        },
-        _ => {}
+impl Expander<'_> {
+    pub fn expand_table(&mut self, table: &mut DeTable<'_>, problems: &mut Problems) {
+        table.iter_mut().for_each(|(name, value)| self.expand_value(name.get_ref(), value, problems));
     }
-}
 
-fn expand(mut text: &str, folder: &Path, sources: &mut Sources) -> Result<String, String> {
-    let mut expanded = String::new();
-    while let Some((before, rest)) = text.split_once("${") {
-        expanded.push_str(before);
-        if before.ends_with('$') {
-            expanded.push('{');
-            text = rest;
-            continue;
+    fn expand_value(&mut self, field: &str, value: &mut Spanned<DeValue<'_>>, problems: &mut Problems) {
+        let span = value.span();
+        match value.get_mut() {
+            DeValue::Table(table) => self.expand_table(table, problems),
+            DeValue::Array(items) => {
+                items.iter_mut().for_each(|item| self.expand_value(field, item, problems))
+            }
+            DeValue::String(text) if text.contains("${") => {
+                *text = self.expand(field, text, |message| problems.add_at(span.clone(), message)).into();
+            }
+            _ => {}
         }
-        let (name, after) =
-            rest.split_once('}').ok_or("`${` has no closing `}`; write `$${` for a literal")?;
-        if let Some(path) = name.strip_prefix("file:") {
-            let path = folder.join(path);
-            let contents = sources.read(&path).map_err(|error| format!("{}: {error}", path.display()))?;
-            expanded.push_str(contents.trim_end_matches(['\r', '\n']));
-        } else {
-            let value =
-                std::env::var(name).map_err(|_| format!("the environment variable `{name}` is not set"))?;
+    }
+
+    /// What is missing gets a stand-in, so that the rest of the file can still be checked.
+    fn expand(&mut self, field: &str, mut text: &str, mut complain: impl FnMut(String)) -> String {
+        let mut expanded = String::new();
+        while let Some((before, rest)) = text.split_once("${") {
+            expanded.push_str(before);
+            if before.ends_with('$') {
+                expanded.push('{');
+                text = rest;
+                continue;
+            }
+            let Some((name, after)) = rest.split_once('}') else {
+                complain("`${` has no closing `}`; write `$${` for a literal".into());
+                return expanded + rest;
+            };
+            let value = self.look_up(name).unwrap_or_else(|message| {
+                if !self.sources.waives_missing {
+                    complain(message);
+                }
+                match field {
+                    "urls" if expanded.is_empty() => "amqp://missing:missing@missing.invalid".into(),
+                    _ => format!("missing-{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "-")),
+                }
+            });
             expanded.push_str(&value);
+            text = after;
         }
-        text = after;
+        expanded + text
     }
-    Ok(expanded + text)
+
+    fn look_up(&mut self, name: &str) -> Result<String, String> {
+        let Some(path) = name.strip_prefix("file:").map(|path| self.folder.join(path)) else {
+            return std::env::var(name).map_err(|_| format!("the environment variable `{name}` is not set"));
+        };
+        let contents = self.sources.read(&path).map_err(|error| format!("{}: {error}", path.display()))?;
+        Ok(contents.trim_end_matches(['\r', '\n']).to_owned())
+    }
 }

@@ -8,10 +8,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use constant_time_eq::constant_time_eq;
-use serde::{Deserialize, Deserializer, de};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize, de};
 use sha2::{Digest, Sha256};
-use toml::Spanned;
 
+use super::Spanned;
 use super::topology::Topology;
 use crate::key::normalize::Step;
 use crate::wire::json::OwnedTable;
@@ -19,7 +20,7 @@ use crate::wire::json::OwnedTable;
 pub type Text = Spanned<String>;
 pub type Named<T> = BTreeMap<Text, T>;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
     pub listen: Listen,
@@ -27,26 +28,32 @@ pub struct Rules {
     pub upstreams: Named<Upstream>,
     pub tenants: Named<Tenant>,
     pub exchanges: Named<Exchange>,
+    /// Run by `keyway check`, at start and before every reload.
+    pub tests: Vec<Test>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Listen {
+    /// Where AMQP clients connect.
     pub amqp: ListenAddress,
+    /// Where HTTP publishes go.
     pub http: ListenAddress,
+    /// Where metrics, probes and the status page are served.
     pub admin: ListenAddress,
+    /// Guards reloads, the status page and its data.
     pub admin_token: Option<Secret>,
     pub tls: Option<ListenerTls>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ListenerTls {
     pub cert: Text,
     pub key: Text,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BrokerTls {
     pub ca: Option<Text>,
@@ -67,18 +74,23 @@ impl Default for Listen {
     }
 }
 
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// The largest body.
     pub max_message_bytes: NonZeroUsize,
+    /// Past it, AMQP reads pause and HTTP gets 503.
     pub max_buffered_bytes: NonZeroUsize,
     /// For each of the AMQP and HTTP listeners.
     pub max_connections: NonZeroUsize,
     #[serde(deserialize_with = "positive_duration")]
+    #[schemars(with = "String")]
     pub publish_timeout: Duration,
     #[serde(deserialize_with = "duration")]
+    #[schemars(with = "String")]
     pub drain_delay: Duration,
     #[serde(deserialize_with = "duration")]
+    #[schemars(with = "String")]
     pub drain_timeout: Duration,
 }
 
@@ -96,15 +108,18 @@ impl Default for Limits {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Upstream {
+    /// `amqp://`, `amqps://` or `stdout:`, tried in order.
     pub urls: Spanned<Vec<Text>>,
+    /// keyway's own login, for tenants with a secret and for `declare`.
     pub user: Option<Text>,
     pub password: Option<Text>,
     #[serde(default)]
     pub declare: Topology,
     pub tls: Option<BrokerTls>,
+    /// How many closed clients' connections to keep for the next.
     pub warm_connections: Option<u16>,
 }
 
@@ -114,30 +129,39 @@ impl fmt::Debug for Upstream {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tenant {
+    /// The tenant's password. Without one, its login goes to the broker.
     pub secret: Option<Spanned<Secret>>,
+    /// The upstream that gets whatever is not routed elsewhere.
     pub home: Option<Text>,
+    /// Allows everything, in place of the grants.
     pub unrestricted: bool,
+    /// The keys that it may publish.
     pub publish: Vec<Grant>,
+    /// The keys that its bindings may match.
     pub subscribe: Vec<Grant>,
+    /// Patterns for the queues that it may declare, bind, consume, purge and delete.
     pub queues: Vec<Text>,
+    /// Patterns for the exchanges that it may create and delete.
     pub declare: Vec<Text>,
+    /// Whether it may publish to server-named queues and direct reply-to addresses.
     pub replies: bool,
     pub mode: Mode,
     pub rate: Option<Rate>,
+    /// These replace the shared exchanges of the same names.
     pub exchanges: Named<Exchange>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rate {
     pub per_second: NonZeroU32,
     pub burst: Option<NonZeroU32>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
     pub exchange: Text,
@@ -146,22 +170,27 @@ pub struct Grant {
     pub except: Vec<Text>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Exchange {
+    /// Makes the exchange local: keyway routes it by its bindings.
     #[serde(rename = "type")]
     pub kind: Option<ExchangeKind>,
+    /// The type of the broker's exchange of this name.
     pub broker_type: Option<ExchangeKind>,
+    /// Refuses publishes straight to it.
     pub internal: bool,
+    /// The exchange that gets what matches no binding.
     pub alternate: Option<Text>,
     pub normalize: Vec<Step>,
     pub rename: Vec<Rename>,
     pub contract: Option<Contract>,
+    /// `false` stops keyway from setting `mandatory` to count the broker's drops.
     pub watch_returns: Option<bool>,
     pub bindings: Vec<Spanned<Binding>>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ExchangeKind {
     Direct,
@@ -181,7 +210,7 @@ impl ExchangeKind {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rename {
     pub from: Text,
@@ -190,7 +219,7 @@ pub struct Rename {
     pub keep_old: bool,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Contract {
     pub keys: Option<Vec<Text>>,
@@ -199,7 +228,7 @@ pub struct Contract {
     pub mode: Mode,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Forbidden {
     Uppercase,
@@ -225,7 +254,7 @@ impl Forbidden {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     #[default]
@@ -234,16 +263,66 @@ pub enum Mode {
     Report,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Binding {
+    /// The key for a direct exchange, or the pattern for a topic one.
     pub key: Option<Text>,
+    /// The values to match, and `x-match`.
     pub headers: Option<Spanned<OwnedTable>>,
     #[serde(default)]
     pub present: Vec<Text>,
     pub to: Spanned<Destination>,
     #[serde(default)]
     pub optional: bool,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Test {
+    pub tenant: Option<String>,
+    pub exchange: String,
+    pub key: Text,
+    pub headers: Option<OwnedTable>,
+    pub expect: Spanned<Expectation>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Expectation {
+    pub outcome: Option<Outcome>,
+    /// The final key.
+    pub key: Option<String>,
+    /// A refusal's code, such as `forbidden`, or a part of its text.
+    pub reason: Option<String>,
+    /// All of them, in any order.
+    pub deliveries: Option<Vec<ExpectedDelivery>>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExpectedDelivery {
+    pub upstream: Option<String>,
+    pub exchange: Option<String>,
+    pub queue: Option<String>,
+    #[serde(alias = "routing_key")]
+    pub key: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Routed,
+    Unroutable,
+    Refused,
+}
+
+impl Outcome {
+    pub const NAMES: [&str; 3] = ["routed", "unroutable", "refused"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
 }
 
 impl fmt::Display for Binding {
@@ -256,22 +335,25 @@ impl fmt::Display for Binding {
         let Destination { upstream, exchange, queue, local, key } = self.to.get_ref();
         let parts =
             [("exchange", exchange), ("queue", queue), ("local", local), ("on", upstream), ("as", key)];
-        f.write_str("→")?;
+        f.write_str(if self.optional { "→ optional" } else { "→" })?;
         parts.iter().try_for_each(|(word, part)| part.iter().try_for_each(|part| write!(f, " {word} {part}")))
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Destination {
+    /// The default is the tenant's home.
     pub upstream: Option<Text>,
     pub exchange: Option<Text>,
     pub queue: Option<Text>,
+    /// Another local exchange.
     pub local: Option<Text>,
+    /// The key to send, with `{key}` and `{tenant}`.
     pub key: Option<Text>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct ListenAddress(pub SocketAddr);
 
@@ -293,7 +375,7 @@ impl TryFrom<String> for ListenAddress {
 }
 
 /// A secret that keyway only has to recognize, so it keeps nothing but a digest.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Secret([u8; 32]);
 

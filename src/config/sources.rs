@@ -9,22 +9,30 @@ const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// Each file's path and a digest of what reading it gave. Equal values mean unchanged files.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Sources(Vec<(PathBuf, u64)>);
+pub struct Sources {
+    files: Vec<(PathBuf, u64)>,
+    /// Whether a variable or a file that the rules name may be missing.
+    pub(super) waives_missing: bool,
+}
 
 impl Sources {
+    pub fn new(waives_missing: bool) -> Self {
+        Self { files: Vec::new(), waives_missing }
+    }
+
     /// The file's text, without a byte order mark.
     pub fn read(&mut self, path: &Path) -> io::Result<String> {
         let text = read_text(path);
         let mut digest = DefaultHasher::new();
         text.as_ref().map_err(io::Error::kind).hash(&mut digest);
-        self.0.push((path.to_owned(), digest.finish()));
+        self.files.push((path.to_owned(), digest.finish()));
         text
     }
 
     /// The same files as they are now. They are opened by path, so a swapped link counts as a change.
     pub fn reread(&self) -> Self {
         let mut now = Self::default();
-        self.0.iter().for_each(|(path, _)| drop(now.read(path)));
+        self.files.iter().for_each(|(path, _)| drop(now.read(path)));
         now
     }
 }

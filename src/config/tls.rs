@@ -90,6 +90,9 @@ impl Loader<'_> {
         }
         let file = self.folder.join(path.get_ref());
         let text = self.sources.read(&file).map_err(|error| error.to_string());
+        if text.is_err() && self.sources.waives_missing {
+            return None;
+        }
         let parsed = text
             .and_then(|text| parse(text.as_bytes()).ok_or_else(|| format!("it holds no {what} in PEM form")));
         self.problems.check(path, parsed.map_err(|error| format!("{}: {error}", file.display())))

@@ -1,11 +1,12 @@
 //! What keyway declares on an upstream. The field names are those of a definitions export.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::json::OwnedTable;
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Topology {
     pub exchanges: Vec<Exchange>,
@@ -13,8 +14,9 @@ pub struct Topology {
     pub bindings: Vec<Binding>,
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "DeclaredExchange")]
 pub struct Exchange {
     pub name: Name,
     #[serde(rename = "type")]
@@ -28,7 +30,7 @@ pub struct Exchange {
     pub arguments: OwnedTable,
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Queue {
     pub name: Name,
@@ -39,8 +41,9 @@ pub struct Queue {
     pub arguments: OwnedTable,
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "DeclaredBinding")]
 pub struct Binding {
     pub source: Name,
     pub destination: Name,
@@ -51,7 +54,7 @@ pub struct Binding {
     pub arguments: OwnedTable,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum DestinationType {
     #[default]
@@ -59,7 +62,7 @@ pub enum DestinationType {
     Exchange,
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Name(pub String);
 

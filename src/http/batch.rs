@@ -101,7 +101,7 @@ impl Batch {
                     .map_err(|_| body::too_slow())??;
             }
             // The last line needs no line break, but only if the body really ended there.
-            self.take(b"\n").await
+            if self.lines.is_mid_line() { self.take(b"\n").await } else { Ok(()) }
         };
         let broken_off = read.await.err();
         let has_unread_input = broken_off.is_some();

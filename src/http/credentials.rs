@@ -66,6 +66,10 @@ impl Connection {
             Ok(identity)
         };
         let authenticated: Result<_, Problem> = authenticated.await;
+        if authenticated.is_err() {
+            // Or the link of a refused login would stay, and count against the limit.
+            *self.remembered() = Remembered::default();
+        }
         if headers.contains_key(AUTHORIZATION) && authenticated.as_ref().is_err_and(Problem::is_failed_login)
         {
             Box::pin(self.hub.throttle.after_failure(self.peer)).await;

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::body::{self, WholeBody};
 use super::draft::Draft;
+use super::problem::shortened;
 use super::send::Outgoing;
 use super::server::{Response, respond};
 use super::{Connection, Problem};
@@ -107,7 +108,8 @@ async fn try_publish(
         drop(bytes);
         let (key, body) =
             (request.routing_key.as_str().ok_or_else(|| bad("routing_key_not_string"))?, request.body()?);
-        let draft = &Draft::deserialize(&request.properties).map_err(|error| bad(error.to_string()))?;
+        let draft =
+            &Draft::deserialize(&request.properties).map_err(|error| bad(shortened(&error.to_string())))?;
         let (exchange, size) = (&Cow::from(percent_decode_str(exchange)), body.len() as u64);
         let outgoing = Outgoing {
             exchange,
@@ -171,8 +173,10 @@ impl Request {
         let payload = self.payload.as_str().ok_or_else(|| bad("payload_not_string"))?;
         match self.payload_encoding.as_str() {
             Some("string") => Ok(payload.into()),
-            Some("base64") => decode_base64(payload).map_err(|_| bad(json!(["not_base64", payload]))),
-            _ => Err(bad(json!(["unsupported_encoding", self.payload_encoding]))),
+            Some("base64") => {
+                decode_base64(payload).map_err(|_| bad(json!(["not_base64", shortened(payload)])))
+            }
+            other => Err(bad(json!(["unsupported_encoding", other.map(shortened)]))),
         }
     }
 }

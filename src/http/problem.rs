@@ -12,6 +12,16 @@ use crate::publish::{Identity, LoginError};
 use crate::upstream::Failure;
 use crate::wire::method::Code;
 
+/// For text that quotes a request. Replies wait outside the memory budget, so they must be small.
+pub fn shortened(text: &str) -> String {
+    const MOST_BYTES: usize = 1024;
+    if text.len() <= MOST_BYTES {
+        text.to_owned()
+    } else {
+        format!("{}...", &text[..text.floor_char_boundary(MOST_BYTES)])
+    }
+}
+
 #[derive(Debug)]
 pub struct Problem {
     pub status: StatusCode,
@@ -25,7 +35,7 @@ impl Problem {
         Self {
             status,
             code,
-            detail: detail.to_string(),
+            detail: shortened(&detail.to_string()),
             retry_seconds: (status == StatusCode::SERVICE_UNAVAILABLE).then_some(1),
         }
     }

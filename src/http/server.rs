@@ -2,13 +2,14 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use http_body_util::Full;
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::service::service_fn;
@@ -23,6 +24,7 @@ const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection that begins no request for a whole such period is closed, once those under way are answered.
 /// hyper's own timeout would set a timer for every request.
 const IDLE_PERIOD: Duration = Duration::from_secs(75);
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
 
@@ -39,9 +41,14 @@ pub async fn serve<F, B>(
     B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
 {
     let has_asked = AtomicBool::new(false);
+    let under_way = Arc::new(());
     let service = service_fn(|request| {
         has_asked.store(true, Relaxed);
-        answer(request).map(Ok::<_, Infallible>)
+        // The reply's body keeps the token, so it counts for as long as that streams.
+        let token = under_way.clone();
+        answer(request).map(|response| {
+            Ok::<_, Infallible>(response.map(|body| body.map_err(move |error| (&token, error).1)))
+        })
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     // One buffer for a reply's head and body is cheaper than a vectored write, for bodies as small as ours.
@@ -73,7 +80,14 @@ pub async fn serve<F, B>(
         result = connection.as_mut() => result,
         _ = ending.next() => {
             connection.as_mut().graceful_shutdown();
-            connection.await
+            // hyper would wait for ever for the rest of a request's head.
+            let is_done = async {
+                while Arc::strong_count(&under_way) > 1 {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                tokio::time::sleep(LAST_WRITE_TIMEOUT).await;
+            };
+            tokio::select! { result = connection => result, () = is_done => Ok(()) }
         }
     };
     if let Err(error) = result {

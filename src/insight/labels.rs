@@ -7,6 +7,11 @@ use crate::wire::MAX_SHORT_STRING;
 /// Stands for every value that did not get a series of its own.
 pub const OTHER: &str = "__other__";
 
+/// A client's own `__other__` must not pass for ours, whose series are never ended.
+pub fn unreserved(value: &[u8]) -> &[u8] {
+    if value == OTHER.as_bytes() { b"__other__ (literal)" } else { value }
+}
+
 /// Ends each value. UTF-8 never holds it, so `("ab", "c")` and `("a", "bc")` stay apart.
 const END: u8 = 0xFF;
 

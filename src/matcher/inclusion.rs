@@ -3,16 +3,94 @@
 //! Only the words that the patterns name, and one that they do not, can make a difference. So the tries
 //! are run side by side over those words, breadth first, until no new combination of states turns up.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
+use std::ops::ControlFlow;
 
-use super::trie::{Position, Walk};
+use super::trie::Position;
 use super::{Scratch, Trie};
 
-/// How many steps of one trie over one word a search may take. Inner `#` can multiply the states.
+/// The bound of [`find_key`]. Inner `#` can multiply the states.
 const MAX_STEPS: usize = 50_000;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooComplex;
+
+/// Something about a key that no trie shows. Keys with different answers are explored apart.
+pub type Trait<'a> = Box<dyn Fn(&[u8]) -> usize + 'a>;
+
+pub struct Search<'a> {
+    /// A step is one trie over one word.
+    pub steps_left: usize,
+    pub traits: Vec<Trait<'a>>,
+    /// Words that no pattern names but that a trait tells apart.
+    pub extra_words: Vec<&'a str>,
+}
+
+impl Search<'_> {
+    pub fn within(steps: usize) -> Self {
+        Self { steps_left: steps, traits: Vec::new(), extra_words: Vec::new() }
+    }
+
+    /// Shows `visit` a key of `domain` for every state that the tries can be in, shortest first, and which of
+    /// `others` match it.
+    pub fn explore(
+        &mut self,
+        domain: &Trie,
+        others: &[&Trie],
+        scratch: &mut Scratch,
+        mut visit: impl FnMut(&[u8], &[bool]) -> ControlFlow<()>,
+    ) -> Result<(), TooComplex> {
+        let tries: Vec<_> = std::iter::once(domain).chain(others.iter().copied()).collect();
+        self.spend(tries.len())?;
+        let mut candidates = (0..).map(|n| if n == 0 { "x".to_owned() } else { format!("x{n}") });
+        let unnamed = candidates
+            .find(|word| !tries.iter().any(|trie| trie.has_word(word.as_bytes())))
+            .unwrap_or_default();
+
+        let start: Vec<Position> = tries.iter().map(|trie| trie.start(&mut scratch.trie)).collect();
+        let (mut seen, mut queue) = (HashSet::new(), VecDeque::from([(start, Vec::<&[u8]>::new())]));
+        while let Some((positions, words)) = queue.pop_front() {
+            let matched: Vec<_> =
+                tries.iter().zip(&positions).map(|(trie, position)| trie.accepts(position)).collect();
+            if is_key(&words) && matched[0] && visit(&words.join(&b'.'), &matched[1..]).is_break() {
+                return Ok(());
+            }
+            // Where the domain takes only its own words, no others are worth trying.
+            let is_open = domain.is_open_at(&positions[0]);
+            let named = tries
+                .iter()
+                .zip(&positions)
+                .take(if is_open { tries.len() } else { 1 })
+                .flat_map(|(trie, at)| trie.words_at(at));
+            let mut alphabet: Vec<_> = named.take(self.steps_left + 1).collect();
+            alphabet.sort_unstable();
+            alphabet.dedup();
+            let unnamed =
+                std::iter::once(&*unnamed).chain(self.extra_words.iter().copied()).filter(|_| is_open);
+            alphabet.splice(..0, unnamed.map(str::as_bytes));
+            self.spend(alphabet.len() * tries.len())?;
+            for word in alphabet {
+                let next: Vec<_> = tries
+                    .iter()
+                    .zip(&positions)
+                    .map(|(trie, at)| trie.advance(at, word, &mut scratch.trie))
+                    .collect();
+                let words = [&words[..], &[word]].concat();
+                let traits: Vec<_> = self.traits.iter().map(|of| of(&words.join(&b'.'))).collect();
+                if !next[0].is_dead() && (!is_key(&words) || seen.insert((next.clone(), traits))) {
+                    queue.push_back((next, words));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn spend(&mut self, steps: usize) -> Result<(), TooComplex> {
+        let left = self.steps_left.checked_sub(steps);
+        self.steps_left = left.unwrap_or(0);
+        left.map(drop).ok_or(TooComplex)
+    }
+}
 
 /// A shortest key that matches `domain` and for which `is_wanted` holds. That is told which of `others` match.
 pub fn find_key(
@@ -21,49 +99,12 @@ pub fn find_key(
     is_wanted: impl Fn(&[bool]) -> bool,
     scratch: &mut Scratch,
 ) -> Result<Option<Vec<u8>>, TooComplex> {
-    let tries: Vec<_> = std::iter::once(domain).chain(others.iter().copied()).collect();
-    let mut alphabet: Vec<_> = tries.iter().flat_map(|trie| trie.words()).collect();
-    alphabet.sort_unstable();
-    alphabet.dedup();
-    let unnamed = (0..).map(|n| if n == 0 { "x".into() } else { format!("x{n}") });
-    let unnamed = unnamed
-        .into_iter()
-        .find(|word: &String| alphabet.binary_search(&word.as_bytes()).is_err())
-        .unwrap_or_default();
-    alphabet.insert(0, unnamed.as_bytes());
-
-    let walk: &mut Walk = &mut scratch.trie;
-    let start: Vec<Position> = tries.iter().map(|trie| trie.start(walk)).collect();
-    let mut seen = std::collections::HashSet::from([start.clone()]);
-    let (mut queue, mut steps) = (VecDeque::from([(start, Vec::<&[u8]>::new())]), 0);
-    while let Some((positions, words)) = queue.pop_front() {
-        let matched: Vec<_> =
-            tries.iter().zip(&positions).map(|(trie, position)| trie.accepts(position)).collect();
-        if is_key(&words) && matched[0] && is_wanted(&matched[1..]) {
-            return Ok(Some(words.join(&b'.')));
-        }
-        for word in &alphabet {
-            let in_domain = domain.advance(&positions[0], word, walk);
-            steps += if in_domain.is_dead() { 1 } else { tries.len() };
-            if steps > MAX_STEPS {
-                return Err(TooComplex);
-            }
-            if !in_domain.is_dead() {
-                let rest = others
-                    .iter()
-                    .zip(&positions[1..])
-                    .map(|(trie, position)| trie.advance(position, word, walk));
-                let (next, words) = (
-                    std::iter::once(in_domain).chain(rest).collect::<Vec<_>>(),
-                    [&words[..], &[word]].concat(),
-                );
-                if !is_key(&words) || seen.insert(next.clone()) {
-                    queue.push_back((next, words));
-                }
-            }
-        }
-    }
-    Ok(None)
+    let mut found = None;
+    Search::within(MAX_STEPS).explore(domain, others, scratch, |key, matched| {
+        found = is_wanted(matched).then(|| key.to_vec());
+        if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    Ok(found)
 }
 
 /// One empty word cannot be written: the empty key has none.

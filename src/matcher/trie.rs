@@ -3,6 +3,8 @@
 //! The walk keeps every node that could still match and never backtracks, so a match costs at most
 //! words times nodes. The trie is not determinized: inner `#` would multiply its states.
 
+use std::sync::OnceLock;
+
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
@@ -11,6 +13,7 @@ use crate::key::{self, Part};
 
 type NodeId = u32;
 type WordId = u32;
+type Word = SmallVec<[u8; 16]>;
 
 /// Nothing points at the root, so its id also means "no such child".
 const ROOT: NodeId = 0;
@@ -27,11 +30,13 @@ struct Node {
 
 #[derive(Debug)]
 pub struct Trie {
-    words: HashMap<SmallVec<[u8; 16]>, WordId>,
+    words: HashMap<Word, WordId>,
     edges: HashMap<(NodeId, WordId), NodeId>,
     /// Ends with a sentinel that only closes the last node's values.
     nodes: Vec<Node>,
     values: Vec<u32>,
+    /// By node: its literal edges, in the order of their words. Only searches need them.
+    branches: OnceLock<Vec<Vec<(Word, NodeId)>>>,
 }
 
 #[derive(Debug, Default)]
@@ -53,10 +58,28 @@ pub(super) struct Position {
 
 impl Trie {
     pub fn new<P: AsRef<[u8]>>(patterns: impl IntoIterator<Item = (P, u32)>) -> Self {
+        Self::build(patterns, |trie, pattern| trie.insert(key::parts(pattern)))
+    }
+
+    /// With `*` and `#` as ordinary words.
+    pub fn of_literals<P: AsRef<[u8]>>(keys: impl IntoIterator<Item = (P, u32)>) -> Self {
+        Self::build(keys, |trie, key| trie.insert(key::words(key).map(Part::Literal)))
+    }
+
+    fn build<P: AsRef<[u8]>>(
+        patterns: impl IntoIterator<Item = (P, u32)>,
+        insert: fn(&mut Self, &[u8]) -> NodeId,
+    ) -> Self {
         let (words, edges) = Default::default();
-        let mut trie = Self { words, edges, nodes: vec![Node::default()], values: Vec::new() };
+        let mut trie = Self {
+            words,
+            edges,
+            nodes: vec![Node::default()],
+            values: Vec::new(),
+            branches: OnceLock::new(),
+        };
         let mut ends: Vec<_> =
-            patterns.into_iter().map(|(p, value)| (trie.insert(p.as_ref()), value)).collect();
+            patterns.into_iter().map(|(p, value)| (insert(&mut trie, p.as_ref()), value)).collect();
         ends.sort_unstable();
         ends.dedup();
         trie.nodes.push(Node::default());
@@ -69,9 +92,9 @@ impl Trie {
         trie
     }
 
-    fn insert(&mut self, pattern: &[u8]) -> NodeId {
+    fn insert<'p>(&mut self, parts: impl Iterator<Item = Part<'p>>) -> NodeId {
         let (mut at, mut previous) = (ROOT, None);
-        for part in key::parts(pattern) {
+        for part in parts {
             if previous.replace(part) == Some(Part::Many) && part == Part::Many {
                 continue;
             }
@@ -140,8 +163,50 @@ impl Trie {
         !(walk.next.is_empty() && walk.absorbing.is_empty())
     }
 
-    pub(super) fn words(&self) -> impl Iterator<Item = &[u8]> {
-        self.words.keys().map(|word| &word[..])
+    fn branches(&self, id: NodeId) -> &[(Word, NodeId)] {
+        &self.branches.get_or_init(|| {
+            let words: HashMap<_, _> = self.words.iter().map(|(word, id)| (*id, word)).collect();
+            let mut branches = vec![Vec::new(); self.nodes.len()];
+            self.edges
+                .iter()
+                .for_each(|(&(from, word), &to)| branches[from as usize].push((words[&word].clone(), to)));
+            branches.iter_mut().for_each(|branches| branches.sort_unstable());
+            branches
+        })[id as usize]
+    }
+
+    /// The words that lead somewhere of their own from here.
+    pub(super) fn words_at<'a>(&'a self, position: &Position) -> impl Iterator<Item = &'a [u8]> {
+        position
+            .plain
+            .iter()
+            .chain(&position.absorbing)
+            .flat_map(|&id| self.branches(id))
+            .map(|(word, _)| &word[..])
+    }
+
+    /// Whether any other word leads on too.
+    pub(super) fn is_open_at(&self, position: &Position) -> bool {
+        !position.absorbing.is_empty() || position.plain.iter().any(|&id| self.nodes[id as usize].one != ROOT)
+    }
+
+    pub(super) fn has_word(&self, word: &[u8]) -> bool {
+        self.words.contains_key(word)
+    }
+
+    /// A key that one of the patterns matches, with `x` for each wildcard.
+    pub fn example(&self) -> Option<Vec<u8>> {
+        let (mut at, mut words) = (ROOT, Vec::<&[u8]>::new());
+        while self.values_of(at).is_empty() {
+            let Node { one, many, .. } = self.nodes[at as usize];
+            let wildcard =
+                [one, many].into_iter().find(|&child| child != ROOT).map(|child| (&b"x"[..], child));
+            let (word, child) =
+                wildcard.or_else(|| self.branches(at).first().map(|(word, child)| (&word[..], *child)))?;
+            words.push(word);
+            at = child;
+        }
+        Some(words.join(&b'.'))
     }
 
     pub(super) fn start(&self, walk: &mut Walk) -> Position {

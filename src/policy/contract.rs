@@ -27,7 +27,7 @@ impl Contract {
             Err(Refusal::Contract { exchange: text(exchange), key: text(key), rule, culprit })
         };
         for &forbidden in &self.forbid {
-            if let found @ Some(_) = find(forbidden, key) {
+            if let found @ Some(_) = find_forbidden(forbidden, key) {
                 return broken(format!("forbid {}", forbidden.name()), found);
             }
         }
@@ -46,7 +46,7 @@ impl Contract {
 }
 
 /// The first part of `key` that is of the forbidden kind.
-fn find(forbidden: Forbidden, key: &[u8]) -> Option<&[u8]> {
+pub fn find_forbidden(forbidden: Forbidden, key: &[u8]) -> Option<&[u8]> {
     let word = |test: fn(&[u8]) -> bool| key::words(key).find(|word| test(word));
     let id = |test: fn(Id, usize) -> bool| {
         shape::ids(key).find(|(id, at)| test(*id, at.len())).map(|(_, at)| &key[at])

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Refusal, UpstreamId};
+use crate::config::schema::Outcome;
 use crate::key::KeyBuf;
 use crate::wire::method::Address;
 
@@ -72,6 +73,14 @@ pub struct Copies {
 }
 
 impl Decision {
+    pub fn outcome(&self) -> Outcome {
+        match (&self.refusal, &self.deliveries[..]) {
+            (Some(_), _) => Outcome::Refused,
+            (None, []) => Outcome::Unroutable,
+            (None, _) => Outcome::Routed,
+        }
+    }
+
     /// Whether the publisher's answer waits for `delivery`. An optional copy holds it up only when the
     /// publisher asks if the message was routed, and nothing else can say.
     pub fn awaits(&self, delivery: &Delivery, is_asked: bool) -> bool {

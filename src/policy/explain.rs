@@ -1,10 +1,12 @@
 //! A decision in words, for a message that is described in JSON.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Decision, Delivery, Note, Scratch, Snapshot};
+use super::{Caller, Decision, Delivery, Note, Scratch, Snapshot};
+pub use crate::config::schema::Outcome;
 use crate::key::text;
 use crate::wire::content::{ContentHeader, Properties, Property};
 use crate::wire::json::OwnedTable;
@@ -24,21 +26,15 @@ pub struct Explanation {
     pub routing_key: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    #[serde(skip)]
+    pub code: Option<&'static str>,
     pub deliveries: Vec<Explained>,
     /// What rules in report mode would refuse it for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub reported: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    Routed,
-    Unroutable,
-    Refused,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Explained {
     pub upstream: String,
     #[serde(flatten)]
@@ -48,25 +44,23 @@ pub struct Explained {
     pub optional: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Target {
     Exchange(String),
     Queue(String),
 }
 
-impl Outcome {
-    pub const NAMES: [&str; 3] = ["routed", "unroutable", "refused"];
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES[self as usize]
-    }
-
-    pub fn of(decision: &Decision) -> Self {
-        match (&decision.refusal, &decision.deliveries[..]) {
-            (Some(_), _) => Self::Refused,
-            (None, []) => Self::Unroutable,
-            (None, _) => Self::Routed,
+impl Explanation {
+    pub fn turned_away(routing_key: String, login: &str) -> Self {
+        let reason = Some(format!("no tenant takes the login '{login}'"));
+        Self {
+            outcome: Outcome::Refused,
+            routing_key,
+            reason,
+            code: None,
+            deliveries: Vec::new(),
+            reported: Vec::new(),
         }
     }
 }
@@ -100,6 +94,14 @@ impl Snapshot {
 
     /// The error says what is wrong with the question.
     pub fn explain(&self, question: &Question, scratch: &mut Scratch) -> Result<Explanation, String> {
+        self.answer(question, scratch).map(|(_, decision)| self.describe(&decision))
+    }
+
+    pub fn answer(
+        &self,
+        question: &Question,
+        scratch: &mut Scratch,
+    ) -> Result<(Arc<Caller>, Decision), String> {
         let caller = self.caller_or_only(question.tenant.as_deref())?;
         let (mut payload, mut properties) = (Vec::new(), Properties::default());
         question.headers.iter().for_each(|headers| properties.set(Property::Headers, &headers.0));
@@ -110,14 +112,19 @@ impl Snapshot {
         let mut decision = Decision::default();
         self.decide(&caller, address, &header, scratch, &mut decision);
 
+        Ok((caller, decision))
+    }
+
+    pub fn describe(&self, decision: &Decision) -> Explanation {
         let reported =
             |note: &Note| if let Note::Reported(refusal) = note { Some(refusal.to_string()) } else { None };
-        Ok(Explanation {
-            outcome: Outcome::of(&decision),
+        Explanation {
+            outcome: decision.outcome(),
+            code: decision.refusal.as_ref().map(|refusal| refusal.reason().name()),
             routing_key: text(&decision.key),
             reason: decision.refusal.as_ref().map(ToString::to_string),
-            deliveries: self.explain_deliveries(&decision),
+            deliveries: self.explain_deliveries(decision),
             reported: decision.notes.iter().filter_map(reported).collect(),
-        })
+        }
     }
 }

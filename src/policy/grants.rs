@@ -46,7 +46,7 @@ impl GrantTemplates {
                 .filter_map(|text| problems.check(text, Template::parse(text.get_ref(), &["tenant"])));
             parsed.inspect(|template| uses_tenant |= template.uses(0)).collect()
         };
-        let every_key = [Text::new(0..0, "#".to_owned())];
+        let every_key = [Text::unplaced("#".to_owned())];
         let [publish, subscribe] = [&section.publish, &section.subscribe].map(|grants| {
             let grant = |grant: &schema::Grant| KeyGrant {
                 exchange: patterns(std::slice::from_ref(&grant.exchange)),

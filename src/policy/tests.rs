@@ -144,7 +144,7 @@ fn mistakes_name_their_line_and_column_and_never_a_secret() {
         (
             "[\"amqp://keyway:hunter2@eu/%2F\"]",
             "\"amqp://keyway:hunter2@eu\"",
-            "rules.toml:3:8: expected a sequence",
+            "rules.toml:3:8: expected a list",
         ),
         ("[tenants.acme]", "[tenants.Acme]", "rules.toml:7:10: `{tenant}` needs a name"),
         ("[tenants.acme]", "[tenants.acme", "rules.toml:7:14: "),

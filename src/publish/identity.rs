@@ -111,6 +111,7 @@ impl Identity {
             upstream: self.snapshot.upstream(upstream).clone(),
             login: self.login_on(upstream).clone(),
             vhost: self.vhost_on(upstream).to_owned(),
+            is_foreign: !self.borrows_logins(),
         }
     }
 }

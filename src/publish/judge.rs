@@ -207,7 +207,7 @@ impl Verdict<'_> {
         }
         if self.is_tapped {
             let details = || (None, identity.snapshot.explain_deliveries(self.decision));
-            insight.tap.show(&self.sighting(identity, Outcome::of(self.decision)), details);
+            insight.tap.show(&self.sighting(identity, self.decision.outcome()), details);
         }
         if self.decision.deliveries.is_empty() {
             insight.count_unroutable(tally, Stage::Rules, &self.decision.key);

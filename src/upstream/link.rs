@@ -40,6 +40,8 @@ pub struct LinkKey {
     pub upstream: Arc<Upstream>,
     pub login: Login,
     pub vhost: String,
+    /// Whether a client brought the login, even if it equals keyway's own.
+    pub is_foreign: bool,
 }
 
 enum Request {
@@ -117,7 +119,7 @@ impl Links {
         if let Some(link) = open.get(&key) {
             return Ok(link.clone());
         }
-        if open.len() >= MAX_LINKS && key.is_foreign() {
+        if open.len() >= MAX_LINKS && key.is_foreign {
             return Err(Failure::Unavailable(format!("keyway already has links for {MAX_LINKS} logins")));
         }
         let (sender, requests) = mpsc::unbounded_channel();
@@ -180,18 +182,11 @@ struct Task {
 
 type Recheck = Pin<Box<dyn Future<Output = Result<(), DialError>> + Send>>;
 
-impl LinkKey {
-    /// Whether the login is a client's, not keyway's own.
-    fn is_foreign(&self) -> bool {
-        self.upstream.login.as_ref() != Some(&self.login)
-    }
-}
-
 impl Task {
     async fn run(mut self) {
         let mut backoff = FIRST_BACKOFF;
         while poll_fn(|cx| self.poll_demand(cx)).await {
-            let LinkKey { upstream, login, vhost } = self.key.clone();
+            let LinkKey { upstream, login, vhost, .. } = self.key.clone();
             let topologies = self.links.topologies.clone();
             let dial = async {
                 let broker = dial::greet(&upstream).await?;
@@ -292,16 +287,16 @@ impl Task {
     }
 
     fn idle_limit(&self) -> Duration {
-        if self.key.is_foreign() { LOGIN_LIFETIME } else { IDLE }
+        if self.key.is_foreign { LOGIN_LIFETIME } else { IDLE }
     }
 
     /// New callers come in on the strength of the link's login, so the broker is asked again whether it holds.
     fn start_recheck(&mut self, now: Instant) {
-        if self.key.is_foreign()
+        if self.key.is_foreign
             && self.recheck.is_none()
             && now - self.logged_in > LOGIN_LIFETIME - RECHECK_MARGIN
         {
-            let LinkKey { upstream, login, vhost } = self.key.clone();
+            let LinkKey { upstream, login, vhost, .. } = self.key.clone();
             self.logged_in = now;
             self.recheck = Some(Box::pin(async move {
                 let (socket, _) =

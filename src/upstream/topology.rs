@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use amq_protocol::types::parsing::parse_field_table;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
@@ -23,6 +23,10 @@ use crate::wire::json::OwnedTable;
 /// For connecting, and for each item.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// After a failure, clients do not each wait for another try.
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+const NO_ANSWER: &str = "no answer in time";
+
 /// The upstreams that have something to declare, by name.
 pub struct Topologies {
     insight: Arc<Insight>,
@@ -33,7 +37,17 @@ struct Declarer {
     upstream: Arc<Upstream>,
     topology: Arc<Topology>,
     is_done: AtomicBool,
-    turn: tokio::sync::Mutex<()>,
+    /// It holds the time of the last failure.
+    turn: tokio::sync::Mutex<Option<Instant>>,
+}
+
+/// Marks the work as still to do, when it failed or its caller went away.
+struct Undone<'a>(&'a AtomicBool);
+
+impl Drop for Undone<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, SeqCst);
+    }
 }
 
 impl Topologies {
@@ -63,17 +77,24 @@ impl Topologies {
     /// Declares whatever is due. Call it with a broker that has just answered, before publishing to it.
     pub async fn ensure(&self, upstream: &str) {
         let Some(declarer) = self.get(upstream) else { return };
-        let _turn = declarer.turn.lock().await;
-        if declarer.is_done.load(SeqCst) {
+        let mut failed_at = declarer.turn.lock().await;
+        // The flag is set first, so that a doubt which comes meanwhile is not lost.
+        if failed_at.is_some_and(|failed_at| failed_at.elapsed() < RETRY_PAUSE)
+            || declarer.is_done.swap(true, SeqCst)
+        {
             return;
         }
         let report = |item: &str, cause: &str| {
             self.insight.health.declare_errors(upstream).inc();
             tracing::error!(upstream, item, cause, "cannot declare");
         };
+        let undone = Undone(&declarer.is_done);
         match Box::pin(declarer.declare(report)).await {
-            Ok(()) => declarer.is_done.store(true, SeqCst),
-            Err(cause) => report("anything", &cause),
+            Ok(()) => std::mem::forget(undone),
+            Err(cause) => {
+                *failed_at = Some(Instant::now());
+                report("anything", &cause);
+            }
         }
     }
 }
@@ -95,6 +116,9 @@ impl Declarer {
         let mut channel = in_time(connection.create_channel()).await?;
         for item in items {
             if let Err(cause) = in_time(item.declare(&channel)).await {
+                if cause == NO_ANSWER {
+                    return Err(cause);
+                }
                 report(&item.describe(), &cause);
                 channel = in_time(connection.create_channel()).await?;
             }
@@ -103,8 +127,57 @@ impl Declarer {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place<'a> {
+    Exchange(&'a str),
+    Queue(&'a str),
+}
+
+/// The places that the broker does not have, each with its words. Passive declares change nothing.
+pub async fn find_missing<'a>(
+    upstream: &Upstream,
+    places: impl Iterator<Item = Place<'a>>,
+) -> Result<Vec<(Place<'a>, String)>, String> {
+    if upstream.login.is_none() {
+        return Err("checking online needs a `user` and `password`".into());
+    }
+    let Some(connection) = connect(upstream).await.map_err(|cause| format!("cannot log in: {cause}"))? else {
+        return Ok(Vec::new());
+    };
+    let (mut channel, mut missing) = (in_time(connection.create_channel()).await?, Vec::new());
+    for place in places {
+        let (exchange, queue) = (
+            ExchangeDeclareOptions { passive: true, ..Default::default() },
+            QueueDeclareOptions { passive: true, ..Default::default() },
+        );
+        let found = match place {
+            Place::Exchange(name) => {
+                in_time(channel.exchange_declare(
+                    name.into(),
+                    ExchangeKind::Direct,
+                    exchange,
+                    FieldTable::default(),
+                ))
+                .await
+            }
+            Place::Queue(name) => {
+                in_time(channel.queue_declare(name.into(), queue, FieldTable::default())).await.map(drop)
+            }
+        };
+        if let Err(cause) = found {
+            // An exclusive queue is there, although nobody else may ask about it.
+            missing.extend(
+                (!cause.contains("RESOURCE_LOCKED"))
+                    .then(|| (place, cause.rsplit(" - ").next().unwrap_or_default().to_owned())),
+            );
+            channel = in_time(connection.create_channel()).await?;
+        }
+    }
+    in_time(connection.close(200, "checked".into())).await.map(|()| missing)
+}
+
 async fn in_time<T>(step: impl Future<Output = lapin::Result<T>>) -> Result<T, String> {
-    timeout(STEP_TIMEOUT, step).await.map_err(|_| "no answer in time")?.map_err(|error| error.to_string())
+    timeout(STEP_TIMEOUT, step).await.map_err(|_| NO_ANSWER)?.map_err(|error| error.to_string())
 }
 
 /// `None` for the dry run, where everything exists.

@@ -88,3 +88,34 @@ fn a_service_that_declares_its_topology_runs_unchanged() {
     }
     assert!(brokers()[0].direct().bind("declare.q", "declare.hidden", "#").unwrap_err().starts_with("404"));
 }
+
+#[test]
+fn check_online_names_what_is_missing_and_creates_nothing() {
+    let [a, b] = brokers();
+    a.with_queue("online.there", "#");
+    let rules = upstreams(a.0, b.0)
+        + &format!(
+            r#"{TENANT}
+            upstreams.b.declare.queues = [{{ name = "online.declared" }}]
+            [exchanges.events]
+            type = "fanout"
+            bindings = [
+              {{ to = {{ queue = "online.absent" }} }},
+              {{ to = {{ exchange = "online.there" }} }},
+              {{ to = {{ upstream = "b", exchange = "online.there" }} }},
+              {{ to = {{ upstream = "b", queue = "online.declared" }} }},
+            ]"#
+        );
+    let (success, _, stderr) = crate::support::process::run("check --config FILE --online", &rules, "");
+    let errors: Vec<_> = stderr
+        .lines()
+        .filter_map(|line| line.strip_prefix("error: FILE:")?.split_once(": "))
+        .map(|it| it.1)
+        .collect();
+    let expected = [
+        "on upstream `a`: no queue 'online.absent' in vhost '/'",
+        "on upstream `b`: no exchange 'online.there' in vhost '/'",
+    ];
+    assert_eq!((success, errors), (false, expected.into()));
+    assert!(b.direct().consume("online.declared").unwrap_err().starts_with("404"));
+}

@@ -95,7 +95,8 @@ fn nothing_of_the_last_client_is_left() {
 fn names_alarms_and_revoked_passwords_pass_between_broker_and_client() {
     let node = Node::start("", "");
     let mut direct = node.broker.with_queue("own", "#");
-    let keyway = Keyway::observing(&format!("amqp://{}", node.broker.0));
+    // The client's login is also keyway's own, which must not spare it the checks.
+    let keyway = Keyway::observing(&format!("amqp://{ZOE}@{}", node.broker.0));
     let options = Options { name: "billing-7", ..Options::default() };
     let mut client = Amqp::connect(keyway.amqp, ZOE, options).unwrap().with_channel(1);
     assert!(node.ctl("list_connections client_properties").contains("billing-7"));

@@ -6,13 +6,8 @@ use serde_json::json;
 
 use crate::support::process::{explain, run};
 
-/// Each `${NAME}` becomes a value of its own.
-fn with_secrets(rules: &str) -> String {
-    rules.replace("${", "{")
-}
-
 fn example(name: &str) -> String {
-    with_secrets(&fs::read_to_string(format!("config/examples/{name}.toml")).unwrap())
+    fs::read_to_string(format!("config/examples/{name}.toml")).unwrap()
 }
 
 #[test]
@@ -78,7 +73,7 @@ fn every_example_loads_and_so_does_the_reference_as_one_file() {
         .unwrap()
         .map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
     for rules in files.chain([reference]) {
-        let (success, _, stderr) = run("explain --config FILE --jsonl", &with_secrets(&rules), "");
+        let (success, _, stderr) = run("check --config FILE --allow-missing-secrets", &rules, "");
         assert!(success, "{stderr}");
     }
 }

@@ -9,6 +9,7 @@ mod http;
 mod import;
 mod metrics;
 mod reload;
+mod review;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod tenants;

@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use crate::support::amqp::{Amqp, Class, Connection, Event, Options, connection, message};
+use crate::support::amqp::{Amqp, Basic, Class, Connection, Event, Options, basic, connection, message};
 use crate::support::process::Keyway;
 use crate::{ACME, DEMO};
 
@@ -56,4 +56,25 @@ fn update_secret_is_checked_by_keyway_for_a_tenant_that_has_one() {
     };
     assert!(matches!(update("demo"), Event::Method(Class::Connection(Connection::UpdateSecretOk(_)))));
     assert!(matches!(update("guess"), Event::ConnectionClosed(reason) if reason.starts_with("530")));
+}
+
+#[test]
+fn a_consumer_cannot_hide_from_a_reload_behind_another_ones_tag() {
+    let rules = |queues: &str| DEMO.replace("publish = ", &format!("queues = [{queues}]\npublish = "));
+    let keyway = Keyway::start(&rules("'a', 'b'"));
+    let mut client = keyway.client(ACME);
+    client.send(
+        1,
+        Class::Basic(Basic::Consume(basic::Consume {
+            queue: "a".into(),
+            nowait: true,
+            ..Default::default()
+        })),
+    );
+    let Ok(Class::Basic(Basic::ConsumeOk(ok))) = client.consume("b") else { panic!("no consumer") };
+    client
+        .call(Class::Basic(Basic::Cancel(basic::Cancel { consumer_tag: ok.consumer_tag, nowait: false })))
+        .unwrap();
+    assert_eq!(keyway.reload(&rules("'b'")).status, 200);
+    assert!(client.refusal().contains("may not use queue 'a'"));
 }

@@ -17,6 +17,7 @@ const MAX_OPEN_REQUESTS: usize = 1 << 20;
 
 /// Kept so that a reload which withdraws the right to its queue can end it.
 pub struct Consumer {
+    serial: u64,
     /// Empty until the broker has chosen one.
     tag: KeyBuf,
     queue: KeyBuf,
@@ -53,7 +54,9 @@ impl Channel {
         scratch: &mut Scratch,
         wires: &mut Wires<'_>,
     ) -> Result<(), Close> {
-        if self.home.open_fences() + self.awaited_queues.len() >= MAX_OPEN_REQUESTS {
+        if self.home.open_fences() + self.awaited_queues.len() + self.awaited_consumers.len()
+            >= MAX_OPEN_REQUESTS
+        {
             return Err(Close::new(Code::NOT_ALLOWED, "too many requests await their answers"));
         }
         match method.id {
@@ -153,7 +156,15 @@ impl Channel {
             MethodId::CONSUME if self.consumers.len() == MAX_CONSUMERS => {
                 return Err(Refusal::Unsupported("a channel can have at most 65536 consumers"));
             }
-            MethodId::CONSUME => self.consumers.push(Consumer { queue: queue.clone(), tag: tag.clone() }),
+            MethodId::CONSUME => {
+                self.consumes += 1;
+                self.consumers.push(Consumer {
+                    serial: self.consumes,
+                    queue: queue.clone(),
+                    tag: tag.clone(),
+                });
+                self.awaited_consumers.extend(command.expects_reply().then_some(self.consumes));
+            }
             MethodId::QUEUE_DECLARE => {
                 self.last_queue = queue.clone();
                 self.awaited_queues.extend(command.expects_reply().then_some(queue.is_empty()));
@@ -182,9 +193,11 @@ impl Channel {
         context.generated_queues.insert(name.into());
     }
 
+    /// From a `basic.consume-ok`.
     pub(super) fn name_consumer(&mut self, tag: &[u8]) {
-        if !self.consumers.iter().rev().any(|consumer| *consumer.tag == *tag)
-            && let Some(consumer) = self.consumers.iter_mut().find(|consumer| consumer.tag.is_empty())
+        let serial = self.awaited_consumers.pop_front();
+        if let Some(consumer) =
+            self.consumers.iter_mut().rev().find(|consumer| Some(consumer.serial) == serial)
         {
             consumer.tag = tag.into();
         }
@@ -192,7 +205,11 @@ impl Channel {
 
     /// An empty tag names no consumer: it would hide the ones that are still waiting for theirs.
     pub(super) fn forget_consumer(&mut self, tag: &[u8]) {
-        self.consumers.retain(|consumer| tag.is_empty() || *consumer.tag != *tag);
+        if let Some(index) =
+            self.consumers.iter().position(|consumer| !tag.is_empty() && *consumer.tag == *tag)
+        {
+            self.consumers.remove(index);
+        }
     }
 
     /// After a reload: closes the channel if it consumes from a queue that is no longer granted.

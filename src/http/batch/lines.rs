@@ -11,6 +11,10 @@ pub struct Lines {
 pub struct TooLong;
 
 impl Lines {
+    pub fn is_mid_line(&self) -> bool {
+        self.is_too_long || !self.partial.is_empty()
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.partial.len()
     }

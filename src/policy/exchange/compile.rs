@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use toml::Spanned;
 
 use super::{
     Binding, Exchange, Exchanges, Index, NameId, NameNeeds, OwnExchanges, Route, RouteId, Router, Target,
 };
-use crate::config::Problems;
 use crate::config::schema::{self, ExchangeKind, Named, Rules, Text};
+use crate::config::{Problems, Spanned, did_you_mean};
 use crate::key::template::Template;
 use crate::key::{self, KeyBuf, Part};
 use crate::matcher::{Condition, HeaderIndex, Trie};
@@ -23,6 +22,7 @@ pub struct Compiler<'a> {
     upstreams: &'a Upstreams,
     pub exchanges: Exchanges,
     pub rule_names: Vec<RuleName>,
+    pub rule_spans: Vec<std::ops::Range<usize>>,
     route_ids: HashMap<Route, RouteId>,
 }
 
@@ -44,6 +44,7 @@ impl<'a> Compiler<'a> {
             upstreams,
             exchanges: Exchanges::default(),
             rule_names: Vec::new(),
+            rule_spans: Vec::new(),
             route_ids: HashMap::default(),
         };
         let lends_logins = rules.tenants.values().any(|tenant| tenant.secret.is_some());
@@ -97,6 +98,13 @@ impl<'a> Compiler<'a> {
         let renames = section.rename.iter().map(|rename| (true, format!("{} → {}", rename.from, rename.to)));
         let rules =
             renames.chain(section.bindings.iter().map(|binding| (false, binding.get_ref().to_string())));
+        self.rule_spans.extend(
+            section
+                .rename
+                .iter()
+                .map(|rename| rename.from.span())
+                .chain(section.bindings.iter().map(Spanned::span)),
+        );
         let tenant = scope.owner.as_ref().map(|owner| &owner.0);
         self.rule_names.extend(rules.map(|(is_rename, text)| RuleName {
             tenant: tenant.cloned(),
@@ -182,8 +190,15 @@ impl<'a> Compiler<'a> {
             None => self.rules.tenants.values().all(|tenant| fits(&tenant.exchanges)),
         };
         if !(fits(&self.rules.exchanges) || tenants_have_it()) {
-            let hint =
-                if must_be_local { " with a `type`; for the broker's, write `exchange =`" } else { "" };
+            let hint = match did_you_mean(
+                name.as_str(),
+                self.rules.exchanges.keys().map(Text::as_str).filter(|known| *known != name.as_str()),
+            ) {
+                near if near.is_empty() && must_be_local => {
+                    " with a `type`; for the broker's, write `exchange =`".into()
+                }
+                near => near,
+            };
             scope.problems.add(name, format!("the rules have no exchange `{name}`{hint}"));
         }
         self.name_id(name)

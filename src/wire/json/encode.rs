@@ -28,8 +28,8 @@ impl<'a> Text<'a> {
 }
 
 /// The entries of a table, in the order they were written.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct OwnedTable(pub Vec<u8>);
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, schemars::JsonSchema)]
+pub struct OwnedTable(#[schemars(with = "serde_json::Map<String, serde_json::Value>")] pub Vec<u8>);
 
 impl OwnedTable {
     pub fn table(&self) -> Table<'_> {

@@ -1,0 +1,90 @@
+//! `keyway diff`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Args;
+
+use super::Error;
+use super::report::{self, Severity};
+use crate::config::Sources;
+use crate::policy::explain::Explanation;
+use crate::review::Rules;
+use crate::review::diff::{Change, Kind, diff};
+
+/// Neither "the same" nor "different", as with diff(1).
+const CANNOT_SAY: u8 = 2;
+const MOST_SHOWN_OF_A_KIND: usize = 50;
+
+#[derive(Args)]
+#[command(after_help = "Exits with 0 for no change, 1 for changes, and 2 when it cannot say.\n\n\
+    Example:\n  keyway diff <(git show main:rules.toml) rules.toml")]
+pub struct Diff {
+    old: PathBuf,
+    new: PathBuf,
+    /// Write a list of {"tenant", "exchange", "routing_key", "old", "new"}
+    #[arg(long)]
+    json: bool,
+}
+
+impl Diff {
+    pub fn execute(self) -> Result<ExitCode, Error> {
+        let (old, new) = match [&self.old, &self.new].map(|path| Rules::load(path, &mut Sources::new(true))) {
+            [Ok(old), Ok(new)] => (old, new),
+            loaded => {
+                loaded
+                    .iter()
+                    .filter_map(|rules| rules.as_ref().err())
+                    .for_each(|errors| report::print(Severity::Error, errors));
+                return Ok(CANNOT_SAY.into());
+            }
+        };
+        let (found, mut out) = (diff(&old, &new), BufWriter::new(io::stdout().lock()));
+        match (&found.changes[..], found.not_compared.is_empty()) {
+            (changes, _) if self.json => writeln!(out, "{}", serde_json::to_string(changes)?)?,
+            ([], true) => writeln!(out, "no change")?,
+            ([], false) => writeln!(out, "nothing differs in what could be compared")?,
+            (changes, _) => {
+                changes.chunk_by(|a, b| a.kind == b.kind).try_for_each(|group| describe(group, &mut out))?
+            }
+        }
+        out.flush()?;
+        found
+            .not_compared
+            .iter()
+            .for_each(|what| report::say(Severity::Warning, &format!("not compared: {what}")));
+        Ok(match (found.changes.is_empty(), found.not_compared.is_empty()) {
+            (false, _) => ExitCode::FAILURE,
+            (true, true) => ExitCode::SUCCESS,
+            (true, false) => CANNOT_SAY.into(),
+        })
+    }
+}
+
+fn describe(group: &[Change], out: &mut impl Write) -> io::Result<()> {
+    let heading = match group[0].kind {
+        Kind::NewlyUnroutable => "Newly unroutable",
+        Kind::NewlyRefused => "Newly refused",
+        Kind::NewlyAllowed => "Newly allowed",
+        Kind::Rerouted => "Rerouted",
+    };
+    let fate = |side: &Explanation| match (&side.reason, &side.deliveries[..]) {
+        (Some(reason), _) => format!("refused: {reason}"),
+        (None, []) => "unroutable".into(),
+        (None, deliveries) => deliveries.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "),
+    };
+    writeln!(out, "{heading}")?;
+    for Change { tenant, exchange, routing_key, old, new, .. } in group.iter().take(MOST_SHOWN_OF_A_KIND) {
+        writeln!(
+            out,
+            "  {routing_key:?} to exchange {exchange:?}, as tenant {tenant:?}\n    was {}\n    now {}",
+            fate(old),
+            fate(new)
+        )?;
+    }
+    group
+        .len()
+        .checked_sub(MOST_SHOWN_OF_A_KIND + 1)
+        .map_or(Ok(()), |more| writeln!(out, "  and {} more; --json has them all", more + 1))
+}

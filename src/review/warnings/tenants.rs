@@ -1,0 +1,109 @@
+//! Grants that overlap, and grants that can never be met.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow::Continue;
+
+use crate::config::Problems;
+use crate::config::schema::{ExchangeKind, Grant, Text};
+use crate::key::text;
+use crate::matcher::{Scratch, Search, Trie, find_key};
+use crate::review::Rules;
+use crate::review::scope::{STRANGER, filled, grant_tries, trie_of};
+
+const STEPS_PER_PATTERN: usize = 2000;
+/// How many pairs of grants are looked at closely.
+const MOST_PAIRS: usize = 20_000;
+
+pub fn check(rules: &Rules, warnings: &mut Problems) {
+    let scratch = &mut Scratch::default();
+    check_overlaps(rules, scratch, warnings);
+    for login in rules.logins() {
+        for grant in rules.tenant(login).iter().flat_map(|tenant| &tenant.subscribe) {
+            let (name, [keys, except]) = (text(&filled(&grant.exchange, login)), grant_tries(grant, login));
+            let kind = rules.section(login, &name).and_then(|(_, section)| section.broker_type);
+            let is_typed = matches!(kind, Some(ExchangeKind::Topic | ExchangeKind::Direct))
+                || ["amq.topic", "amq.direct"].contains(&&*name);
+            let has_gap = |scratch| {
+                matches!(
+                    find_key(&trie_of(["#"]), &[&keys, &except], |matched| matched != [true, false], scratch),
+                    Ok(Some(_))
+                )
+            };
+            if !is_typed
+                && !name.contains(['*', '#'])
+                && grant.keys.as_ref().is_none_or(|keys| !keys.is_empty())
+                && has_gap(scratch)
+            {
+                let fix = "every binding will be refused until the exchange has a `broker_type` of `topic` or `direct`";
+                warnings.add(&grant.exchange, format!("this grant has only some keys, so {fix}"));
+            }
+        }
+    }
+}
+
+/// Every key pattern goes into one trie, so that each meets only those it has a key in common with.
+fn check_overlaps(rules: &Rules, scratch: &mut Scratch, warnings: &mut Problems) {
+    let second_stranger = rules.logins().any(|login| login == STRANGER).then_some("someone");
+    let logins = rules.logins().chain(second_stranger);
+    let grants: Vec<(&str, &Grant)> = logins
+        .flat_map(|login| {
+            rules.tenant(login).into_iter().flat_map(|it| &it.publish).map(move |it| (login, it))
+        })
+        .collect();
+    let every_key = [Text::unplaced("#".into())];
+    // With the exchange in front, grants that have every key of their own exchange do not all meet.
+    let patterns = grants.iter().zip(0..).flat_map(|((login, grant), number)| {
+        let joined =
+            move |pattern| [&filled(&grant.exchange, login)[..], b".\0.", &filled(pattern, login)].concat();
+        grant.keys.as_deref().unwrap_or(&every_key).iter().map(move |pattern| (joined(pattern), number))
+    });
+    let patterns: Vec<_> = patterns.collect();
+    let (all, mut pairs, mut inner) = (
+        Trie::new(patterns.iter().map(|(pattern, number)| (pattern, *number))),
+        BTreeSet::new(),
+        Scratch::default(),
+    );
+    for (pattern, number) in &patterns {
+        let _as_far_as_it_got =
+            Search::within(STEPS_PER_PATTERN).explore(&trie_of([pattern]), &[&all], scratch, |key, _| {
+                let others = all
+                    .matches(key, &mut inner)
+                    .filter(|other| grants[*other as usize].0 != grants[*number as usize].0);
+                let room = MOST_PAIRS.saturating_sub(pairs.len());
+                pairs.extend(others.take(room).map(|other| (other.min(*number), other.max(*number))));
+                Continue(())
+            });
+    }
+    let mut named = BTreeSet::new();
+    for (a, b) in pairs.into_iter().map(|(a, b)| (grants[a as usize], grants[b as usize])) {
+        let [home, other_home] =
+            [a, b].map(|(login, _)| rules.tenant(login).and_then(|tenant| tenant.home.as_ref()));
+        if home.zip(other_home).is_none_or(|(home, other)| home == other)
+            && !named.contains(&(a.0, b.0))
+            && let Some((exchange, key)) = common_address(a, b, scratch)
+        {
+            named.insert((a.0, b.0));
+            warnings.add(
+                &b.1.exchange,
+                format!(
+                    "tenants `{}` and `{}` may both publish key `{key}` to exchange `{exchange}`",
+                    a.0, b.0
+                ),
+            );
+        }
+    }
+}
+
+fn common_address(a: (&str, &Grant), b: (&str, &Grant), scratch: &mut Scratch) -> Option<(String, String)> {
+    let [first, second] = [a, b].map(|(login, grant)| trie_of([filled(&grant.exchange, login)]));
+    let exchange = find_key(&first, &[&second], |matched| matched[0], scratch).ok()??;
+    let [[keys, except], [other_keys, other_except]] = [a, b].map(|(login, grant)| grant_tries(grant, login));
+    let key = find_key(
+        &keys,
+        &[&except, &other_keys, &other_except],
+        |matched| matched == [false, true, false],
+        scratch,
+    )
+    .ok()??;
+    Some((text(&exchange), text(&key)))
+}
