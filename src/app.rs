@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -30,11 +31,20 @@ pub struct Settings {
 
 /// Serves until SIGTERM or SIGINT. Admin, probes and reloads have this thread; messages have their own.
 pub fn run(snapshot: Snapshot, file: Option<RulesFile>, settings: &Settings) -> io::Result<()> {
+    raise_descriptor_limit();
     let data = data_runtime(settings.threads)?;
     let control = Builder::new_current_thread().enable_all().build()?;
     let result = control.block_on(serve(snapshot, file, settings, &data));
     control.shutdown_background();
     result
+}
+
+/// An AMQP client takes two descriptors, so the usual soft limit of 1,024 would stop at 500 clients.
+fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::warn!(%error, limit = limit.current, "the limit on open files could not be raised");
+    }
 }
 
 /// It runs until the process ends. One thread needs no work stealing, and is cheaper without it.

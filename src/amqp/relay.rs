@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::time::{Interval, MissedTickBehavior};
 
@@ -21,6 +21,7 @@ const ROUNDS: usize = 8;
 /// Deliveries stop well below this, so a client that publishes before it reads them is still read.
 /// Only one that causes returns and never reads gets here.
 const MAX_CLIENT_BACKLOG: usize = 2 << 20;
+const DRAIN_LOOK: Duration = Duration::from_millis(20);
 
 struct Relay {
     hub: Arc<Hub>,
@@ -29,17 +30,24 @@ struct Relay {
     session: Session,
     client_can_send: bool,
     client_can_receive: bool,
-    /// Set while the frame at the front of the client's input waits for the budget or the rate.
+    /// Set while the client's input waits for the budget, an upstream's share of it, or the rate.
     pause: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     links: LinkCache,
     answers: Vec<(Ticket, Answer)>,
     ticks: Interval,
+    drain: Option<Box<Drain>>,
+}
+
+/// A shutdown waits for a gap in the client's input, so that what it has already written is not lost.
+struct Drain {
+    /// Right after a read, a socket can seem empty while more is on its way. So it is looked at later.
+    looks: Interval,
+    /// For a client that leaves no gap.
+    deadline: Instant,
 }
 
 pub async fn run(hub: Arc<Hub>, client: Socket, Greeted { broker, lease, session }: Greeted) {
-    let period = client.tick_period().min(broker.tick_period());
-    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let ticks = every(client.tick_period().min(broker.tick_period()));
     let mut changes = hub.changes();
     let (links, answers) = Default::default();
     let (client_can_send, client_can_receive, pause) = (true, true, None);
@@ -54,13 +62,16 @@ pub async fn run(hub: Arc<Hub>, client: Socket, Greeted { broker, lease, session
         links,
         answers,
         ticks,
+        drain: None,
     };
     // A client may have sent frames right behind its `connection.open`.
     relay.handle_client_input();
     loop {
         relay.session.renew(&relay.hub.rules(), &relay.hub.rates);
-        if relay.hub.is_closing() {
-            relay.session.close(Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"));
+        if relay.hub.is_closing() && relay.drain.is_none() {
+            // The other half is for the confirms.
+            let deadline = Instant::now() + relay.hub.rules().limits.drain_timeout / 2;
+            relay.drain = Some(Box::new(Drain { looks: every(DRAIN_LOOK), deadline }));
         }
         tokio::select! {
             biased;
@@ -78,17 +89,25 @@ pub async fn run(hub: Arc<Hub>, client: Socket, Greeted { broker, lease, session
     Box::pin(client.finish()).await;
 }
 
+fn every(period: Duration) -> Interval {
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
+
 impl Relay {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         for _ in 0..ROUNDS {
             self.poll_ticks(cx);
             let could_read = (self.can_read_client(), self.can_read_broker());
-            let progressed = self.poll_answers(cx) | self.poll_broker(cx) | self.poll_client(cx);
+            let progressed = self.poll_answers(cx) | self.poll_broker(cx);
+            let has_input = self.poll_client(cx);
+            self.poll_drain(cx, has_input);
             self.write(cx);
             if self.session.is_over() && self.client.backlog() == 0 {
                 return Poll::Ready(());
             }
-            if !progressed && could_read == (self.can_read_client(), self.can_read_broker()) {
+            if !(progressed || has_input) && could_read == (self.can_read_client(), self.can_read_broker()) {
                 return Poll::Pending;
             }
         }
@@ -137,7 +156,27 @@ impl Relay {
             Intake::OverRate(wait) => Some(Box::pin(tokio::time::sleep(wait))),
         };
         for (identity, upstream, parcel) in self.session.take_parcels() {
-            self.links.send(&self.hub, &identity, upstream, parcel);
+            if let Some(share) = self.links.send(&self.hub, &identity, upstream, parcel) {
+                self.pause = Some(Box::pin(share.room()));
+            }
+        }
+    }
+
+    fn poll_drain(&mut self, cx: &mut Context<'_>, has_input: bool) {
+        let Some(drain) = &mut self.drain else { return };
+        let deadline = drain.deadline;
+        if drain.looks.poll_tick(cx).is_pending() {
+            return;
+        }
+        // The next look is registered by polling again.
+        cx.waker().wake_by_ref();
+        let is_caught_up = !has_input
+            && self.can_read_client()
+            && self.pause.is_none()
+            && self.client.input.pending().is_empty()
+            && !self.session.is_inside_message();
+        if is_caught_up || Instant::now() >= deadline {
+            self.session.close(Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"));
         }
     }
 

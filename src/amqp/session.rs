@@ -439,6 +439,10 @@ impl Session {
         !self.closing.as_ref().is_some_and(Closing::is_broker_closed)
     }
 
+    pub fn is_inside_message(&self) -> bool {
+        self.channels.iter().any(Channel::is_inside_message)
+    }
+
     pub fn wants_client_input(&self) -> bool {
         self.channels.backlog < MAX_BACKLOG || self.closing.is_some()
     }

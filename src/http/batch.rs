@@ -151,6 +151,12 @@ impl Batch {
                 self.identity = self.connection.authenticate(&self.head.headers, &self.options.vhost).await?;
             }
             piece = &piece[self.take_line(piece)..];
+            if let Some(Ok(sent)) = self.window.lines.back_mut()
+                && let Some(share) = sent.full_share.take()
+            {
+                // Room comes within `publish_timeout`, since what waits that long fails.
+                self.window.meanwhile(share.room()).await;
+            }
         }
         Ok(())
     }
@@ -192,7 +198,16 @@ fn send_line(
     let (size, charge) = (body.len() as u64, connection.hub.budget.charge(body.len()));
     connection.send(
         identity,
-        Outgoing { exchange, key, draft, body: body.into(), size, charge, mandatory: options.mandatory },
+        Outgoing {
+            exchange,
+            key,
+            draft,
+            body: body.into(),
+            size,
+            charge,
+            mandatory: options.mandatory,
+            can_pause: true,
+        },
     )
 }
 

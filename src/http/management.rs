@@ -119,6 +119,7 @@ async fn try_publish(
             size,
             charge,
             mandatory: Some(false),
+            can_pause: false,
         };
         connection.send(&identity, outgoing)?
     };

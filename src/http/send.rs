@@ -12,9 +12,9 @@ use super::draft::Draft;
 use super::{Connection, Problem};
 use crate::insight::{Insight, Protocol, Stage, Tally};
 use crate::key::{KeyBuf, text};
-use crate::policy::Refusal;
+use crate::policy::{Delivery, Refusal};
 use crate::publish::{Desk, Identity, Merge, Outcome, vet_for_link};
-use crate::upstream::{Answer, Attribution, Charge, Failure, Reply};
+use crate::upstream::{Answer, Attribution, Budget, Charge, Failure, Reply};
 use crate::wire::content::ContentHeader;
 use crate::wire::message::{Head, Message};
 use crate::wire::method::Address;
@@ -58,6 +58,8 @@ pub struct Outgoing<'a, 'request> {
     /// It covers the body.
     pub charge: Charge,
     pub mandatory: Option<bool>,
+    /// Whether the sender waits for [`Sent::full_share`]. If not, it is turned away while a share is full.
+    pub can_pause: bool,
 }
 
 /// A publish whose copies are on their links.
@@ -69,6 +71,8 @@ pub struct Sent {
     may_be_unroutable: bool,
     answers: SmallVec<[oneshot::Receiver<Answer>; 1]>,
     merge: Merge,
+    /// An upstream's share of the budget that this publish used up.
+    pub full_share: Option<Arc<Budget>>,
 }
 
 /// A publish that the brokers confirmed.
@@ -79,7 +83,7 @@ pub struct Published {
 
 impl Connection {
     pub(super) fn send(&self, identity: &Arc<Identity>, outgoing: Outgoing<'_, '_>) -> Result<Sent, Problem> {
-        let Outgoing { exchange, key, draft, body, size, mut charge, mandatory } = outgoing;
+        let Outgoing { exchange, key, draft, body, size, mut charge, mandatory, can_pause } = outgoing;
         let address = Address { exchange: if exchange == b"amq.default" { b"" } else { exchange }, key };
         let insight = &self.hub.insight;
         Desk::with(insight, |Desk { judge, rewriter, header, .. }| {
@@ -87,6 +91,22 @@ impl Connection {
             draft.put(header, size);
             let header = &ContentHeader::parse(header).map_err(Problem::bad_request)?;
             let mut verdict = judge.weigh(identity, insight, Protocol::Http, address, header);
+            let mut remembered = self.remembered();
+            let lacks_room = |delivery: &Delivery| {
+                !delivery.is_optional
+                    && remembered
+                        .links
+                        .get(&self.hub, identity, delivery.upstream)
+                        .is_ok_and(|link| link.full_share().is_some())
+            };
+            if !can_pause
+                && verdict.decision.refusal.is_none()
+                && verdict.decision.deliveries.iter().any(lacks_room)
+            {
+                return Err(Problem::unavailable(
+                    "an upstream of this message has its share of max_buffered_bytes waiting already",
+                ));
+            }
             let (tally, decision) = (verdict.admit(identity, insight, header)?, verdict.decision);
             let bucket = self.hub.rates.bucket(&identity.caller);
             (decision.deliveries.iter().try_for_each(|delivery| vet_for_link(identity, header, delivery)))
@@ -97,8 +117,7 @@ impl Connection {
             let attribution =
                 (mandatory == Some(true) || !header.is_delayed).then(|| Attribution::asked(header));
             charge.grow(decision.deliveries.len() * header.payload.len());
-            let (charge, mut remembered, mut answers) =
-                (Arc::new(charge), self.remembered(), SmallVec::new());
+            let (charge, mut answers, mut full_share) = (Arc::new(charge), SmallVec::new(), None);
             for (delivery, body) in
                 decision.deliveries.iter().zip(std::iter::repeat_n(body, decision.deliveries.len()))
             {
@@ -112,7 +131,8 @@ impl Connection {
                     Reply::Once(reply),
                     &charge,
                 );
-                remembered.links.send(&self.hub, identity, delivery.upstream, parcel);
+                full_share =
+                    remembered.links.send(&self.hub, identity, delivery.upstream, parcel).or(full_share);
                 answers.extend(decision.awaits(delivery, true).then_some(answer));
             }
 
@@ -123,6 +143,7 @@ impl Connection {
                 may_be_unroutable: mandatory == Some(false),
                 merge: Merge::new(answers.len()),
                 answers,
+                full_share,
             })
         })
     }

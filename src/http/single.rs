@@ -40,8 +40,10 @@ pub async fn publish(
     let sent = {
         let [exchange, key] = &[exchange, key].map(|part| Cow::from(percent_decode_str(part)));
         let draft = &draft_of(&head.headers)?;
-        connection
-            .send(&identity, Outgoing { exchange, key, draft, body: bytes.into(), size, charge, mandatory })?
+        connection.send(
+            &identity,
+            Outgoing { exchange, key, draft, body: bytes.into(), size, charge, mandatory, can_pause: false },
+        )?
     };
     let published = sent.outcome(&identity, &connection.hub.insight).await?;
     let mut line = Vec::with_capacity(96);

@@ -39,12 +39,13 @@ impl Hub {
         topologies.replace(&snapshot);
         let probes = Probes::new(insight.clone(), topologies.clone());
         probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
+        let links = Links::new(insight.clone(), topologies.clone(), share_limit(&snapshot));
         Arc::new(Self {
             budget: Budget::new(snapshot.limits.max_buffered_bytes.get()),
             rules: ArcSwap::from_pointee(snapshot),
             stage: AtomicU8::new(SERVING),
             changes: watch::Sender::new(()),
-            links: Links::new(insight.clone(), topologies.clone()),
+            links,
             topologies,
             pool: Pool::start(),
             rates: Arc::default(),
@@ -79,6 +80,7 @@ impl Hub {
         self.probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
         self.insight.adopt(&snapshot);
         self.budget.set_limit(snapshot.limits.max_buffered_bytes.get());
+        self.links.set_share_limit(share_limit(&snapshot));
         let old = self.rules.swap(Arc::new(snapshot));
         self.changes.send_replace(());
         old
@@ -117,4 +119,9 @@ impl Hub {
             self.probes.health(name).map_err(|cause| format!("upstream {name} is down: {cause}"))
         })
     }
+}
+
+/// How much may wait for one upstream. Where there are others, half the budget stays for them.
+fn share_limit(snapshot: &Snapshot) -> usize {
+    snapshot.limits.max_buffered_bytes.get().div_ceil(snapshot.upstreams().count().clamp(1, 2))
 }

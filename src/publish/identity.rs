@@ -103,7 +103,16 @@ impl Identity {
         charge: &Arc<Charge>,
     ) -> Box<Parcel> {
         let (caller, timeout) = (self.caller.clone(), self.snapshot.limits.publish_timeout);
-        Box::new(Parcel { caller, message, attribution, is_optional, timeout, reply, charge: charge.clone() })
+        Box::new(Parcel {
+            caller,
+            message,
+            attribution,
+            is_optional,
+            timeout,
+            reply,
+            charge: charge.clone(),
+            share: None,
+        })
     }
 
     pub fn link_key(&self, upstream: UpstreamId) -> LinkKey {

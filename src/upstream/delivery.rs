@@ -24,6 +24,8 @@ pub struct Parcel {
     pub reply: Reply,
     /// Shared by the copies of one message, as its body is.
     pub charge: Arc<Charge>,
+    /// What it takes of its upstream's share of the budget, once a link has it.
+    pub share: Option<Charge>,
 }
 
 #[derive(Debug)]

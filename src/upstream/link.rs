@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -57,6 +57,8 @@ pub struct Link {
     is_connected: Arc<AtomicBool>,
     /// Shared by the links to one upstream, so that a mirror which is down takes no room from anything else.
     optional_budget: Arc<Budget>,
+    /// Also one for each upstream. It leaves room in the whole budget while this upstream is slow.
+    share: Arc<Budget>,
     dropped: IntCounter,
 }
 
@@ -68,12 +70,19 @@ impl Link {
                 return parcel.fail(Failure::Unavailable("the buffer for optional copies is full".into()));
             }
             parcel.charge = self.optional_budget.charge(parcel.message.size()).into();
+        } else {
+            parcel.share = Some(self.share.charge(parcel.message.size()));
         }
         if let Err(mpsc::error::SendError(Request::Deliver(parcel))) =
             self.requests.send(Request::Deliver(parcel))
         {
             parcel.fail(shutting_down());
         }
+    }
+
+    /// The upstream's share of the budget, if that is used up.
+    pub fn full_share(&self) -> Option<&Arc<Budget>> {
+        Some(&self.share).filter(|share| !share.has_room())
     }
 
     /// Whether the broker accepts the link's login.
@@ -93,6 +102,7 @@ fn shutting_down() -> Failure {
 
 pub struct Links {
     open: Mutex<HashMap<LinkKey, Link>>,
+    share_limit: AtomicUsize,
     insight: Arc<Insight>,
     topologies: Arc<Topologies>,
     tasks: TaskTracker,
@@ -100,9 +110,10 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn new(insight: Arc<Insight>, topologies: Arc<Topologies>) -> Arc<Self> {
+    pub fn new(insight: Arc<Insight>, topologies: Arc<Topologies>, share_limit: usize) -> Arc<Self> {
         Arc::new(Self {
             open: Mutex::default(),
+            share_limit: AtomicUsize::new(share_limit),
             insight,
             topologies,
             tasks: TaskTracker::new(),
@@ -112,6 +123,11 @@ impl Links {
 
     fn lock(&self) -> MutexGuard<'_, HashMap<LinkKey, Link>> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_share_limit(&self, limit: usize) {
+        self.share_limit.store(limit, Relaxed);
+        self.lock().values().for_each(|link| link.share.set_limit(limit));
     }
 
     pub fn get(self: &Arc<Self>, key: LinkKey) -> Result<Link, Failure> {
@@ -124,15 +140,16 @@ impl Links {
         }
         let (sender, requests) = mpsc::unbounded_channel();
         let sibling = open.iter().find(|(other, _)| other.upstream.name == key.upstream.name);
-        let optional_budget = sibling.map_or_else(
-            || Budget::new(OPTIONAL_BYTES_PER_UPSTREAM),
-            |(_, link)| link.optional_budget.clone(),
+        let (optional_budget, share) = sibling.map_or_else(
+            || (Budget::new(OPTIONAL_BYTES_PER_UPSTREAM), Budget::new(self.share_limit.load(Relaxed))),
+            |(_, link)| (link.optional_budget.clone(), link.share.clone()),
         );
         let metrics = self.insight.health.upstream(&key.upstream.name);
         let link = Link {
             requests: sender,
             is_connected: Arc::default(),
             optional_budget,
+            share,
             dropped: metrics.dropped.clone(),
         };
         let mut ticks = tokio::time::interval(TICK);

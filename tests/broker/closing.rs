@@ -105,3 +105,35 @@ fn sigterm_settles_the_confirms_before_it_closes() {
         .into_iter()
         .for_each(|mut direct| assert_eq!(direct.drain_bodies("closing.drain"), numbers(1..=500)));
 }
+
+#[test]
+fn sigterm_takes_what_a_client_has_written_but_keyway_has_not_read() {
+    let mut direct = brokers()[0].with_queue("closing.unread", "#");
+    let mut keyway = start(
+        r#"tenants.acme = { secret = "s3", home = "a", unrestricted = true, rate = { per_second = 500, burst = 1 } }"#,
+    );
+    let mut client = keyway.client(ACME);
+    client.publish((1..=300).map(|n| message("closing.unread", "k", n)));
+    keyway.signal(Signal::TERM);
+    assert_eq!(client.close(), []);
+    assert!(keyway.wait().success());
+    assert_eq!(direct.drain_bodies("closing.unread"), numbers(1..=300));
+}
+
+#[test]
+fn sigterm_closes_a_client_that_leaves_no_gap_while_there_is_time_for_its_confirms() {
+    let mut keyway = start(
+        r#"limits.drain_timeout = "2s"
+        tenants.acme = { secret = "s3", home = "a", unrestricted = true }"#,
+    );
+    let mut client = keyway.client(ACME).confirming();
+    let frames = message("amq.direct", "closing.gap", "x").frames(1, 4096);
+    client.write(&encode(&[&frames[..], &frames[..2]].concat()));
+    assert_eq!(client.confirms(1..=1).acked(), [1]);
+    keyway.signal(Signal::TERM);
+    assert_eq!(
+        client.event(),
+        Event::ConnectionClosed("320 CONNECTION_FORCED - keyway is shutting down".into())
+    );
+    assert!(keyway.wait().success());
+}

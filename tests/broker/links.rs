@@ -115,11 +115,35 @@ fn a_full_buffer_pauses_amqp_and_turns_http_away_and_loses_nothing() {
     let sent: Vec<Message> = (1..=100).map(|n| message("events", "far", format!("{n:10000}"))).collect();
     std::thread::scope(|scope| {
         scope.spawn(|| client.publish(sent.clone()));
-        eventually("the buffer fills", || keyway.metric("keyway_publishes_total", "") >= 10);
+        eventually("the buffer fills", || keyway.metric("keyway_buffered_bytes", "") >= 51_000);
         assert_eq!(keyway.publish(ACME, "events/far", "").problem(), "503 unavailable");
-        assert_eq!(keyway.metric("keyway_publishes_total", ""), 10);
+        assert!(keyway.metric("keyway_publishes_total", "") <= 10);
         tunnel.set(Weather::Clear);
     });
     assert_eq!(client.confirms(1..=100).acked().len(), 100);
     assert!(direct.drain("links.buffer").iter().map(|got| &got.body).eq(sent.iter().map(|sent| &sent.body)));
+}
+
+#[test]
+fn a_stalled_upstream_leaves_room_for_the_others() {
+    let [mut near, mut far] = brokers().map(|broker| broker.with_queue("links.share", "#"));
+    let (keyway, tunnel) = fixture("links.share", "max_buffered_bytes = 4_000_000");
+    tunnel.set(Weather::Frozen);
+    let mut client = keyway.client(ACME).confirming();
+    let line = json!({"exchange": "events", "routing_key": "far", "payload": "x".repeat(50_000)}).to_string();
+    std::thread::scope(|scope| {
+        scope.spawn(|| client.publish((1..=100).map(|n| message("events", "far", format!("{n:50000}")))));
+        let batch = scope.spawn(|| keyway.batch(ACME, &format!("{line}\n").repeat(100)));
+        eventually("its share fills", || keyway.metric("keyway_buffered_bytes", "") >= 2_000_000);
+        for n in 1..=20 {
+            assert_eq!(keyway.publish(ACME, "links.share/near", &n.to_string()).json()["routed"], true);
+        }
+        assert_eq!(keyway.publish(ACME, "events/both", "").problem(), "503 unavailable");
+        assert!(keyway.metric("keyway_buffered_bytes", "") < 3_000_000);
+        tunnel.set(Weather::Clear);
+        assert_eq!(batch.join().unwrap().iter().filter(|result| result["routed"] == true).count(), 100);
+    });
+    assert_eq!(client.confirms(1..=100).acked().len(), 100);
+    assert_eq!(near.drain_bodies("links.share"), numbers(1..=20));
+    assert_eq!(far.drain("links.share").len(), 200);
 }

@@ -146,3 +146,25 @@ fn a_tap_that_does_not_read_loses_lines_and_holds_nobody_up() {
     };
     assert!(lines.by_ref().take(45_000).any(tells_of_a_loss));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_soft_limit_on_open_files_is_raised_to_the_hard_one() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    let script = "ulimit -Sn 64 && ulimit -Hn 512 && exec \"$0\" run --upstream stdout: \
+                  --amqp 127.0.0.1:0 --http 127.0.0.1:0 --admin 127.0.0.1:0";
+    let mut shell = Command::new("sh");
+    let mut child =
+        shell.args(["-c", script, env!("CARGO_BIN_EXE_keyway")]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut logs = BufReader::new(child.stderr.take().unwrap()).lines();
+    let is_listening = logs.any(|line| line.unwrap().contains("listening"));
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", child.id()));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(is_listening);
+    let limits = limits.unwrap();
+    let files = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
+    assert_eq!(files.split_whitespace().collect::<Vec<_>>(), ["512", "512", "files"]);
+}

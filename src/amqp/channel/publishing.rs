@@ -72,6 +72,10 @@ impl Channel {
         matches!(self.arriving, Arriving::Body { sink: Sink::Broker, .. })
     }
 
+    pub fn is_inside_message(&self) -> bool {
+        !matches!(self.arriving, Arriving::Method)
+    }
+
     /// Whether this channel holds budget that it gives back only after more of the client's frames.
     pub fn must_read_on(&self) -> bool {
         matches!(self.arriving, Arriving::Body { sink: Sink::Gathering(_), .. })
