@@ -2,9 +2,11 @@
 
 pub mod accept;
 mod buffer;
+mod linger;
 mod pulse;
 mod socket;
 pub mod tls;
 
+pub use linger::Lingering;
 pub use pulse::Beat;
 pub use socket::{HandshakeError, Socket};

@@ -17,6 +17,7 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 
+use crate::net::Lingering;
 use crate::net::tls::Stream;
 
 /// For the head of a connection's first request.
@@ -63,7 +64,7 @@ pub async fn serve<F, B>(
     http2.timer(TokioTimer::new()).keep_alive_interval(IDLE_PERIOD);
     http2.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32);
 
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(Lingering::new(stream)), service));
     let ending = async {
         let idleness = async {
             tokio::time::sleep(FIRST_HEAD_TIMEOUT).await;

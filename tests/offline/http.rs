@@ -76,6 +76,15 @@ fn a_chunked_body_follows_100_continue_and_stops_at_the_limit() {
 }
 
 #[test]
+fn a_caller_that_writes_all_before_it_reads_gets_the_refusal() {
+    const SIZE: usize = 30 << 20;
+    let keyway = Keyway::start(&format!("limits.max_message_bytes = 10\n{DEMO}"));
+    let mut stream = begin(&keyway, "/v1/publish/events/orders.acme", &format!("content-length: {SIZE}"));
+    stream.write_all(&vec![b'x'; SIZE]).unwrap();
+    assert!(read_some(&mut stream).starts_with("HTTP/1.1 413"));
+}
+
+#[test]
 fn a_bad_line_gets_its_own_result_and_spares_the_others() {
     let keyway = Keyway::start(&format!("limits.max_message_bytes = 100\n{DEMO}"));
     let with = |members: &str| line("orders.acme").replace('}', &format!(", {members}}}"));
