@@ -1,10 +1,12 @@
 //! keyway between real clients and two real RabbitMQ nodes. Run these with `scripts/test`.
 
 mod back_pressure;
+mod chaos;
 mod closing;
 mod declare;
 mod end_to_end;
 mod http;
+mod leaks;
 mod links;
 mod management;
 mod migration;

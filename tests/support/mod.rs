@@ -21,3 +21,8 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(20));
     }
 }
+
+/// `SOAK=20` makes the tests of endurance twenty times as long.
+pub fn soak_factor() -> u64 {
+    std::env::var("SOAK").map_or(1, |factor| factor.parse().expect("SOAK is a whole number"))
+}
