@@ -5,6 +5,7 @@ mod chaos;
 mod closing;
 mod declare;
 mod end_to_end;
+mod failover;
 mod http;
 mod leaks;
 mod links;
