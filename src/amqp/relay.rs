@@ -122,6 +122,10 @@ impl Relay {
             && self.client.backlog() < MAX_CLIENT_BACKLOG
     }
 
+    fn is_reading_client(&self) -> bool {
+        self.can_read_client() && self.pause.is_none()
+    }
+
     fn can_read_broker(&self) -> bool {
         self.session.has_broker() && !self.client.is_congested()
     }
@@ -163,20 +167,17 @@ impl Relay {
     }
 
     fn poll_drain(&mut self, cx: &mut Context<'_>, has_input: bool) {
-        let Some(drain) = &mut self.drain else { return };
-        let deadline = drain.deadline;
-        if drain.looks.poll_tick(cx).is_pending() {
-            return;
-        }
-        // The next look is registered by polling again.
-        cx.waker().wake_by_ref();
-        let is_caught_up = !has_input
-            && self.can_read_client()
-            && self.pause.is_none()
-            && self.client.input.pending().is_empty()
-            && !self.session.is_inside_message();
-        if is_caught_up || Instant::now() >= deadline {
-            self.session.close(Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"));
+        while let Some(Drain { looks, deadline }) = self.drain.as_deref_mut()
+            && looks.poll_tick(cx).is_ready()
+        {
+            let is_overdue = Instant::now() >= *deadline;
+            let is_caught_up = !has_input
+                && self.is_reading_client()
+                && self.client.input.pending().is_empty()
+                && !self.session.is_inside_message();
+            if is_caught_up || is_overdue {
+                self.session.close(Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"));
+            }
         }
     }
 
@@ -212,7 +213,7 @@ impl Relay {
 
     fn poll_ticks(&mut self, cx: &mut Context<'_>) {
         while self.ticks.poll_tick(cx).is_ready() {
-            let (now, is_reading) = (Instant::now(), self.can_read_client() && self.pause.is_none());
+            let (now, is_reading) = (Instant::now(), self.is_reading_client());
             if !is_reading {
                 self.client.excuse_silence();
             }
