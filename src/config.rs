@@ -18,6 +18,8 @@ use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 
+use crate::wire::LARGEST_BODY;
+
 pub use diagnostic::{Diagnostics, Problems, did_you_mean};
 pub use sources::Sources;
 pub use spanned::Spanned;
@@ -74,7 +76,9 @@ impl Config {
         let name = "--upstream";
         upstream::check_url(url).map_err(|error| Diagnostics::whole(name, error))?;
         let url = emit::string(url);
-        let text = format!("upstreams.default.urls = [{url}]\ntenants.'*'.unrestricted = true\n");
+        let text = format!(
+            "limits.max_message_bytes = {LARGEST_BODY}\nupstreams.default.urls = [{url}]\ntenants.'*'.unrestricted = true\n"
+        );
         Self::of_text(name, &text)
     }
 

@@ -11,6 +11,7 @@ mod merge;
 mod rate;
 mod rewrite;
 mod throttle;
+mod token;
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};

@@ -15,3 +15,10 @@ pub use reader::Malformed;
 
 /// The longest exchange name, queue name or routing key that the protocol can carry.
 pub const MAX_SHORT_STRING: usize = 255;
+/// No RabbitMQ accepts a larger message.
+pub const LARGEST_BODY: usize = 512 << 20;
+
+/// Whether a handshake can carry `name` as a vhost.
+pub fn is_short_name(name: &str) -> bool {
+    name.len() <= MAX_SHORT_STRING && !name.contains('\0')
+}

@@ -17,6 +17,7 @@ use serde::Deserialize;
 
 use super::Spanned;
 use super::topology::Topology;
+use crate::wire::LARGEST_BODY;
 use values::{duration, positive_duration};
 
 pub use exchange::{Binding, Contract, Exchange, ExchangeKind, Forbidden, Rename};
@@ -100,6 +101,16 @@ pub struct Limits {
     pub drain_timeout: Duration,
 }
 
+impl Limits {
+    /// An HTTP body is held whole. So where the size is left to the broker, the buffer still bounds it.
+    pub fn max_http_body(&self) -> usize {
+        match self.max_message_bytes.get() {
+            limit if limit < LARGEST_BODY => limit,
+            _ => self.max_buffered_bytes.get().min(LARGEST_BODY),
+        }
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         let positive = |number| NonZeroUsize::new(number).expect("the defaults are positive");
@@ -127,6 +138,8 @@ pub struct Upstream {
     pub tls: Option<BrokerTls>,
     /// How many closed clients' connections to keep for the next.
     pub warm_connections: Option<u16>,
+    /// The claim of a token that names its tenant. The default is `sub`, or else `client_id`.
+    pub name_claim: Option<Text>,
 }
 
 impl fmt::Debug for Upstream {
@@ -142,6 +155,8 @@ pub struct Tenant {
     pub secret: Option<Spanned<Secret>>,
     /// The upstream that gets whatever is not routed elsewhere.
     pub home: Option<Text>,
+    /// The vhosts of its home that it may use.
+    pub vhosts: Option<Spanned<Vec<Text>>>,
     /// Allows everything, in place of the grants.
     pub unrestricted: bool,
     /// The keys that it may publish.

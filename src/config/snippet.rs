@@ -27,6 +27,7 @@ const HARMLESS: &[&str] = &[
     "max_words",
     "mode",
     "name",
+    "name_claim",
     "normalize",
     "optional",
     "outcome",
@@ -42,6 +43,7 @@ const HARMLESS: &[&str] = &[
     "type",
     "unrestricted",
     "upstream",
+    "vhosts",
     "x-match",
     "keep_old",
 ];

@@ -30,6 +30,8 @@ pub struct Upstream {
     pub tls: Option<BrokerTls>,
     /// How many closed clients' connections are kept for the next.
     pub warm_connections: usize,
+    /// The claim of a token that is looked at first for a login name.
+    pub name_claim: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -78,6 +80,7 @@ impl Upstream {
             login: None,
             tls: None,
             warm_connections: section.warm_connections.unwrap_or(DEFAULT_WARM_CONNECTIONS).into(),
+            name_claim: section.name_claim.as_ref().map(|claim| claim.get_ref().clone()),
         };
         if section.urls.get_ref().is_empty() {
             problems.add(&section.urls, "an upstream needs at least one URL");

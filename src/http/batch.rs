@@ -147,7 +147,7 @@ impl Batch {
     /// Gives the bytes used.
     fn take_line(&mut self, piece: &[u8]) -> usize {
         let Self { connection, identity, options, window, .. } = self;
-        let limit = body::json_limit(identity.snapshot.limits.max_message_bytes.get());
+        let limit = body::json_limit(identity.snapshot.limits.max_http_body());
         let used = self.lines.feed(piece, limit, |line| {
             let line = line.map(line_content).map_err(|TooLong| Problem::too_long(limit)).transpose();
             window.lines.extend(line.map(|line| send_line(connection, identity, line?, options)));

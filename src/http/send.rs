@@ -74,7 +74,8 @@ impl Connection {
                     "an upstream of this message has its share of max_buffered_bytes waiting already",
                 ));
             }
-            let tally = verdict.admit(identity, insight, header).map_err(|refusal| *refusal)?;
+            let limit = identity.snapshot.limits.max_http_body();
+            let tally = verdict.admit(identity, insight, header, limit).map_err(|refusal| *refusal)?;
             let decision = verdict.decision;
             let bucket = self.hub.rates.bucket(&identity.caller);
             (decision.addressed().try_for_each(|(_, to)| vet_for_link(identity, header, to.exchange)))

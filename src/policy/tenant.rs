@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 use super::exchange::{Compiler, Exchanges, OwnExchanges};
 use super::grants::{GrantTemplates, Grants};
 use super::{Snapshot, UpstreamId, Upstreams};
-use crate::config::Problems;
 use crate::config::schema::{self, Rate, Rules, Secret, Text};
+use crate::config::{Problems, Spanned};
+use crate::wire::is_short_name;
 
 /// The tenant that stands for every other login.
 pub const ANYONE: &str = "*";
@@ -23,6 +24,8 @@ pub struct Caller {
     pub id: u64,
     pub name: String,
     pub home: UpstreamId,
+    /// `None` if the rules do not list them.
+    pub vhosts: Option<Arc<[String]>>,
     pub secret: Option<Secret>,
     pub rate: Option<Rate>,
     /// `None` for an unrestricted tenant.
@@ -38,6 +41,7 @@ pub struct UnusableName(String);
 #[derive(Debug)]
 struct Tenant {
     home: UpstreamId,
+    vhosts: Option<Arc<[String]>>,
     secret: Option<Secret>,
     rate: Option<Rate>,
     grants: Option<GrantTemplates>,
@@ -118,6 +122,7 @@ impl Tenant {
         let secret = section.secret.as_ref().map(|secret| *secret.get_ref());
         Some(Self {
             home,
+            vhosts: section.vhosts.as_ref().map(|vhosts| compile_vhosts(vhosts, problems)),
             secret,
             rate: section.rate,
             grants: (!section.unrestricted).then_some(grants),
@@ -139,12 +144,23 @@ impl Tenant {
             id,
             name: name.to_owned(),
             home: self.home,
+            vhosts: self.vhosts.clone(),
             secret: self.secret,
             rate: self.rate,
             grants,
             exchanges: self.exchanges.clone(),
         }))
     }
+}
+
+fn compile_vhosts(vhosts: &Spanned<Vec<Text>>, problems: &mut Problems) -> Arc<[String]> {
+    if vhosts.get_ref().is_empty() {
+        problems.add(vhosts, "with no vhosts the tenant could not connect; list one, or leave `vhosts` out");
+    }
+    for vhost in vhosts.get_ref().iter().filter(|vhost| !is_short_name(vhost.as_str())) {
+        problems.add(vhost, "a vhost is at most 255 bytes long, and holds no NUL");
+    }
+    vhosts.get_ref().iter().map(|vhost| vhost.get_ref().clone()).collect()
 }
 
 impl Snapshot {
@@ -168,9 +184,13 @@ impl Snapshot {
         self.tenants.named.keys()
     }
 
-    /// The home and the secret of the `"*"` tenant, if there is one.
-    pub fn anyone(&self) -> Option<(UpstreamId, Option<Secret>)> {
-        self.tenants.anyone.as_ref().map(|anyone| (anyone.home, anyone.secret))
+    pub fn has_tenant(&self, name: &str) -> bool {
+        self.tenants.named.contains_key(name)
+    }
+
+    /// The home, the secret and the vhosts of the `"*"` tenant, if there is one.
+    pub fn anyone(&self) -> Option<(UpstreamId, Option<Secret>, Option<&[String]>)> {
+        self.tenants.anyone.as_ref().map(|anyone| (anyone.home, anyone.secret, anyone.vhosts.as_deref()))
     }
 
     /// For questions about the rules. The name can be left out where they have one tenant.

@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
+use super::token::Token;
 use crate::config::Upstream;
 use crate::policy::{Caller, Delivery, Snapshot, UnusableName, UpstreamId};
 use crate::upstream::{Budget, LinkKey, Parcels, Reply, Share, Shares, Shipment};
-use crate::wire::MAX_SHORT_STRING;
 use crate::wire::handshake::Login;
+use crate::wire::is_short_name;
 
 pub struct Identity {
     /// The rules that `caller` belongs to.
@@ -28,6 +29,8 @@ pub enum LoginError {
     Unknown,
     #[error("user 'guest' can only connect from loopback")]
     RemoteGuest,
+    #[error("the new secret is a token for another user")]
+    OtherUser,
     #[error(transparent)]
     Name(#[from] UnusableName),
     #[error("access to vhost '{vhost}' refused for user '{user}'")]
@@ -37,32 +40,51 @@ pub enum LoginError {
 impl Identity {
     /// The password of a tenant without a secret is for the broker to check.
     pub fn admit(snapshot: Arc<Snapshot>, login: Login, peer: IpAddr) -> Result<Self, LoginError> {
-        let caller = snapshot.caller(&login.user)?.ok_or(LoginError::Unknown)?;
-        match caller.secret {
-            Some(secret) if !secret.accepts(&login.password) => Err(LoginError::Unknown),
-            // The broker would see keyway's address, and might take a remote guest for a local one.
-            None if login.user == "guest" && !peer.to_canonical().is_loopback() => {
-                Err(LoginError::RemoteGuest)
+        let named = snapshot.caller(&login.user);
+        let has_right_secret = |caller: &Caller| caller.secret.is_some_and(|it| it.accepts(&login.password));
+        let (caller, login) = match (named, Token::parse(&login.password)) {
+            (Ok(Some(caller)), _) if has_right_secret(&caller) => {
+                return Ok(Self::new(snapshot, caller, login, peer));
             }
-            _ => Ok(Self { snapshot, caller, login, vhost: None, peer, shares: OnceLock::new() }),
+            (_, Some(token)) => owner_of(&token, &login.password, &snapshot)?,
+            (named, None) => {
+                (named?.filter(|caller| caller.secret.is_none()).ok_or(LoginError::Unknown)?, login)
+            }
+        };
+        // The way to the broker may end in a tunnel, which would make a remote guest look local.
+        if login.user == "guest" && !peer.to_canonical().is_loopback() {
+            return Err(LoginError::RemoteGuest);
         }
+        Ok(Self::new(snapshot, caller, login, peer))
     }
 
+    /// `secret` is a tenant's, or a token for the broker to check.
     pub fn admit_bearer(snapshot: Arc<Snapshot>, secret: &[u8], peer: IpAddr) -> Result<Self, LoginError> {
-        let caller = snapshot.caller_with_secret(secret).ok_or(LoginError::Unknown)?.clone();
-        let login = Login { user: caller.name.clone(), password: secret.to_vec() };
-        Ok(Self { snapshot, caller, login, vhost: None, peer, shares: OnceLock::new() })
+        let user = match snapshot.caller_with_secret(secret) {
+            Some(caller) => caller.name.clone(),
+            None if Token::parse(secret).is_some() => String::new(),
+            None => return Err(LoginError::Unknown),
+        };
+        Self::admit(snapshot, Login { user, password: secret.to_vec() }, peer)
+    }
+
+    fn new(snapshot: Arc<Snapshot>, caller: Arc<Caller>, login: Login, peer: IpAddr) -> Self {
+        Self { snapshot, caller, login, vhost: None, peer, shares: OnceLock::new() }
     }
 
     pub fn in_vhost(self, vhost: Option<String>) -> Result<Self, LoginError> {
-        let is_allowed = |vhost: &str| match self.borrows_logins() {
-            true => vhost == "/" || vhost == self.home().vhost,
-            false => vhost.len() <= MAX_SHORT_STRING && !vhost.contains('\0'),
+        let identity = Self { vhost, ..self };
+        let used = identity.vhost_on(identity.caller.home);
+        let is_allowed = match &identity.caller.vhosts {
+            Some(listed) => listed.iter().any(|vhost| vhost == used),
+            None if identity.borrows_logins() => used == identity.home().vhost,
+            None => is_short_name(used),
         };
-        match vhost {
-            Some(vhost) if !is_allowed(&vhost) => Err(LoginError::Vhost { vhost, user: self.login.user }),
-            vhost => Ok(Self { vhost, ..self }),
+        if is_allowed {
+            return Ok(identity);
         }
+        let vhost = identity.vhost.as_deref().unwrap_or(used).to_owned();
+        Err(LoginError::Vhost { vhost, user: identity.login.user })
     }
 
     /// The same client under other rules.
@@ -72,7 +94,11 @@ impl Identity {
 
     pub fn with_password(&self, password: &[u8]) -> Result<Self, LoginError> {
         let login = Login::new(self.login.user.as_bytes(), password).map_err(|_| LoginError::Unknown)?;
-        Self::admit(self.snapshot.clone(), login, self.peer)?.in_vhost(self.vhost.clone())
+        let next = Self::admit(self.snapshot.clone(), login, self.peer)?;
+        if next.login.user != self.login.user || next.borrows_logins() != self.borrows_logins() {
+            return Err(LoginError::OtherUser);
+        }
+        next.in_vhost(self.vhost.clone())
     }
 
     /// Whether keyway has checked the client itself, and so logs in to brokers with its own credentials.
@@ -91,7 +117,10 @@ impl Identity {
     }
 
     pub fn vhost_on(&self, upstream: UpstreamId) -> &str {
-        let asked = self.vhost.as_ref().filter(|_| upstream == self.caller.home && !self.borrows_logins());
+        // Clients ask for `/` when their URL names no vhost. For a tenant with a secret, that means its home's.
+        let lists_root = || self.caller.vhosts.as_ref().is_some_and(|all| all.iter().any(|it| it == "/"));
+        let is_meant = |asked: &&String| *asked != "/" || !self.borrows_logins() || lists_root();
+        let asked = self.vhost.as_ref().filter(|_| upstream == self.caller.home).filter(is_meant);
         asked.unwrap_or(&self.snapshot.upstream(upstream).vhost)
     }
 
@@ -124,16 +153,46 @@ impl Identity {
     }
 }
 
+/// A broker ignores the login name beside a token, so the token's own name picks the tenant. It goes to the
+/// broker too, where a password that only looks like a token then fails.
+fn owner_of(token: &Token, password: &[u8], snapshot: &Snapshot) -> Result<(Arc<Caller>, Login), LoginError> {
+    // Which claim holds the name is up to the home, and the home is up to the name.
+    let names = snapshot
+        .homes()
+        .iter()
+        .filter_map(|&home| Some((home, token.name(snapshot.upstream(home).name_claim.as_deref())?)));
+    let (named, others): (Vec<_>, Vec<_>) = names.partition(|(_, name)| snapshot.has_tenant(name));
+    // A tenant with a secret or another home must not be let in as `"*"`.
+    for (home, name) in if named.is_empty() { others } else { named } {
+        if let Some(caller) = snapshot.caller(name)?.filter(|it| it.home == home && it.secret.is_none()) {
+            let login = Login::new(name.as_bytes(), password).map_err(|_| LoginError::Unknown)?;
+            return Ok((caller, login));
+        }
+    }
+    Err(LoginError::Unknown)
+}
+
 #[cfg(test)]
 mod tests {
+    use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+    use serde_json::{Value, json};
+
     use super::*;
     use crate::testing::compile;
 
     const RULES: &str = r#"
         upstreams.eu.urls = ["amqp://keyway:own@eu/shop"]
         tenants.acme = { secret = "s3", unrestricted = true }
+        tenants.both = { secret = "b", unrestricted = true, vhosts = ["shop", "test"] }
+        tenants.test = { unrestricted = true, vhosts = ["test"] }
         tenants."*".unrestricted = true
     "#;
+
+    fn token(claims: Value) -> String {
+        [json!({"alg": "HS256"}), claims, json!("signature")]
+            .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+            .join(".")
+    }
 
     fn admit(user: &str, password: &str, peer: &str) -> Result<Identity, LoginError> {
         let login = Login::new(user.as_bytes(), password.as_bytes()).unwrap();
@@ -155,6 +214,61 @@ mod tests {
         assert_eq!(on_broker(admit("zoe", "s3", "::1"), "/").unwrap(), ("zoe".into(), "/".into()));
         assert!(matches!(on_broker(admit("acme", "s3", "::1"), "other"), Err(LoginError::Vhost { .. })));
         assert!(matches!(admit("acme", "wrong", "::1"), Err(LoginError::Unknown)));
+    }
+
+    #[test]
+    fn a_tenant_goes_only_to_the_vhosts_that_it_lists() {
+        let vhost =
+            |user, password, asked| on_broker(admit(user, password, "::1"), asked).ok().map(|it| it.1);
+        let asked = ["/", "shop", "test", "other"];
+        let some = |name: &str| Some(name.to_owned());
+        assert_eq!(asked.map(|it| vhost("both", "b", it)), [some("shop"), some("shop"), some("test"), None]);
+        assert_eq!(asked.map(|it| vhost("test", "own", it)), [None, None, some("test"), None]);
+        assert!(admit("test", "own", "::1").unwrap().in_vhost(None).is_err());
+    }
+
+    #[test]
+    fn a_token_names_its_tenant_whatever_the_login_name() {
+        let tenant = |user, password: &str| {
+            let identity = admit(user, password, "::1").ok()?;
+            assert_eq!(identity.login.user, identity.caller.name);
+            Some(identity.login.user)
+        };
+        for user in ["", "test", "acme"] {
+            assert_eq!(tenant(user, &token(json!({"sub": "zoe", "client_id": "app"}))).unwrap(), "zoe");
+            assert_eq!(tenant(user, &token(json!({"sub": 7, "client_id": "app"}))).unwrap(), "app");
+            assert_eq!(tenant(user, &token(json!({}))).unwrap(), "unknown");
+            assert_eq!(tenant(user, &token(json!({"sub": "acme"}))), None);
+            assert_eq!(tenant(user, &token(json!({"sub": "zoe"})).replacen('.', ". ", 1)), None);
+        }
+        assert_eq!(tenant("test", "no.token.here").unwrap(), "test");
+    }
+
+    #[test]
+    fn each_home_says_which_claim_is_the_name() {
+        let rules = r#"
+            upstreams.eu = { urls = ["amqp://eu"], name_claim = "azp" }
+            upstreams.us.urls = ["amqp://us"]
+            tenants.near = { home = "eu" }
+            tenants."*" = { home = "us", unrestricted = true }"#;
+        let tenant = |claims| {
+            let admitted = Identity::admit_bearer(
+                compile(rules).unwrap().into(),
+                token(claims).as_bytes(),
+                [127, 0, 0, 1].into(),
+            );
+            admitted.ok().map(|identity| identity.caller.name.clone())
+        };
+        assert_eq!(tenant(json!({"azp": "near", "sub": "4711"})).unwrap(), "near");
+        assert_eq!(tenant(json!({"azp": "other", "sub": "4711"})).unwrap(), "4711");
+        assert_eq!(tenant(json!({"azp": "other", "sub": "near"})), None);
+    }
+
+    #[test]
+    fn a_new_token_must_be_for_the_same_tenant() {
+        let identity = admit("", &token(json!({"sub": "zoe"})), "::1").unwrap();
+        let renewed = |sub| identity.with_password(token(json!({"sub": sub, "exp": 1})).as_bytes());
+        assert!(renewed("zoe").is_ok() && matches!(renewed("test"), Err(LoginError::OtherUser)));
     }
 
     #[test]

@@ -209,20 +209,20 @@ impl Entry {
 }
 
 impl Verdict<'_> {
-    /// Counts the publish, and lets it pass unless the rules or the limits refuse it.
+    /// Counts the publish, and lets it pass unless the rules refuse it or its body is over `limit`.
     #[inline(always)]
     pub fn admit(
         &mut self,
         identity: &Identity,
         insight: &Insight,
         header: &ContentHeader<'_>,
+        limit: usize,
     ) -> Result<Tally, Box<Refusal>> {
         self.recorder.count_publish(self.series);
         let tally = match self.decision.notes[..] {
             [] => self.series.tally,
             _ => insight.follow_notes(self.series.tally, self.decision),
         };
-        let limit = identity.snapshot.limits.max_message_bytes.get();
         if header.body_size > limit as u64 {
             return Err(self.refuse(identity, insight, Refusal::TooLarge { size: header.body_size, limit }));
         }

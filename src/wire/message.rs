@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 
-use super::Malformed;
 use super::address::{Address, WireAddress};
 use super::content::ContentHeader;
 use super::frame::{self, Frame, Kind};
 use super::method::{self, Publish};
+use super::{LARGEST_BODY, Malformed};
 
 /// A message without its body: the address and the content header, in one allocation.
 #[derive(Debug, Clone)]
@@ -71,9 +71,6 @@ pub struct Assembly {
 }
 
 impl Assembly {
-    /// No RabbitMQ accepts a larger message.
-    const MAX_BODY: u64 = 512 << 20;
-
     pub fn new(address: Address<'_>) -> Self {
         Self { head: Head::new(address, &[]), body: Vec::new(), body_size: None }
     }
@@ -84,7 +81,7 @@ impl Assembly {
         match (frame.kind, self.body_size) {
             (Kind::Header, None) => {
                 let size = ContentHeader::body_size_of(payload)?;
-                if size > Self::MAX_BODY {
+                if size > LARGEST_BODY as u64 {
                     return Err(Malformed("a message is larger than 512 MiB"));
                 }
                 self.body_size = Some(size as usize);

@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::patterns::{condense, pattern_of};
 use super::{KeyGrants, Suggestion, Tenant};
-use crate::config::schema::ExchangeKind;
+use crate::config::schema::{ExchangeKind, Limits};
 use crate::config::{Endpoint, Upstream, emit};
 use crate::policy::{ANYONE, Snapshot};
 
@@ -53,13 +53,18 @@ impl Suggestion {
             .collect();
         let anyone = snapshot.anyone();
         let lends_logins = callers.iter().any(|(caller, _)| caller.secret.is_some())
-            || anyone.is_some_and(|(_, secret)| secret.is_some());
+            || anyone.is_some_and(|(_, secret, _)| secret.is_some());
+        let largest = snapshot.limits.max_message_bytes;
+        if largest != Limits::default().max_message_bytes {
+            lines.push(format!("\n[limits]\nmax_message_bytes = {largest}"));
+        }
         snapshot.upstreams().for_each(|(_, upstream)| write_upstream(&mut lines, upstream, lends_logins));
 
         for (caller, tenant) in callers {
             lines.push(format!("\n[tenants.{}]\nmode = \"report\"", emit::key(&caller.name)));
             lines.extend(caller.secret.map(|_| format!("secret = {}", variable(&caller.name, "SECRET"))));
             lines.push(format!("home = {}", emit::string(&snapshot.upstream(caller.home).name)));
+            lines.extend(caller.vhosts.as_deref().map(vhosts_line));
             let mut subscribe = tenant.subscribe.clone();
             let untyped = subscribe
                 .iter_mut()
@@ -81,10 +86,11 @@ impl Suggestion {
             );
             lines.extend(tenant.replies.then(|| "replies = true".into()));
         }
-        if let Some((home, secret)) = anyone {
+        if let Some((home, secret, vhosts)) = anyone {
             lines.push(format!("\n{ABOUT_ANYONE}\n[tenants.{}]\nmode = \"report\"", emit::key(ANYONE)));
             lines.extend(secret.map(|_| format!("secret = {}", variable("any login", "SECRET"))));
             lines.push(format!("home = {}", emit::string(&snapshot.upstream(home).name)));
+            lines.extend(vhosts.map(vhosts_line));
         }
 
         for exchange in self
@@ -121,6 +127,7 @@ fn write_upstream(lines: &mut Vec<String>, upstream: &Upstream, lends_logins: bo
     };
     let urls: Vec<_> = upstream.endpoints.iter().map(|endpoint| emit::string(&url(endpoint))).collect();
     lines.push(format!("\n[upstreams.{}]\nurls = {}", emit::key(&upstream.name), emit::list(&urls)));
+    lines.extend(upstream.name_claim.iter().map(|claim| format!("name_claim = {}", emit::string(claim))));
     if let Some(login) = upstream.login.as_ref().filter(|_| lends_logins) {
         lines.push(format!(
             "user = {}\npassword = {}",
@@ -128,6 +135,10 @@ fn write_upstream(lines: &mut Vec<String>, upstream: &Upstream, lends_logins: bo
             variable(&upstream.name, "PASSWORD")
         ));
     }
+}
+
+fn vhosts_line(vhosts: &[String]) -> String {
+    format!("vhosts = {}", emit::list(&Vec::from_iter(vhosts.iter().map(|vhost| emit::string(vhost)))))
 }
 
 fn variable(owner: &str, what: &str) -> String {

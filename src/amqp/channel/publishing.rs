@@ -172,7 +172,8 @@ impl Channel {
             return Err(Pause::OverRate(wait).into());
         }
 
-        let admitted = match verdict.admit(identity, insight, header) {
+        let limit = identity.snapshot.limits.max_message_bytes.get();
+        let admitted = match verdict.admit(identity, insight, header, limit) {
             Ok(tally) => {
                 let attribution = self.attribution(publish, header, decision);
                 Admitted { publish, header, decision, tally, fingerprint: verdict.fingerprint, attribution }
