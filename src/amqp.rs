@@ -6,9 +6,11 @@
 mod channel;
 mod closing;
 pub mod context;
+pub mod dismissal;
 mod greeting;
 mod relay;
 pub mod session;
+mod trial;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -37,6 +39,10 @@ async fn open(hub: Arc<Hub>, stream: Stream, peer: SocketAddr) -> Option<Box<Rel
                 hub.throttle.after_failure(peer.ip()).await;
             }
             client.close(&close).await;
+        }
+        Err(error @ HandshakeError::OtherProtocol(_)) => {
+            tracing::warn!(%peer, cause = error.to_string(), "client turned away");
+            client.finish().await;
         }
         Err(error) => {
             tracing::debug!(%peer, cause = error.to_string(), "handshake broken off");

@@ -77,6 +77,8 @@ async fn serve(
     let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let hangups = signal(SignalKind::hangup())?;
     let hub = Hub::start(snapshot, Insight::start()?);
+    let panics = hub.insight.health.panics.clone();
+    crate::panics::report(move || panics.inc());
 
     let [amqp, http] = {
         let _on_data_threads = data.enter();
@@ -114,7 +116,7 @@ async fn drain(hub: &Hub, clients: &TaskTracker) {
     clients.close();
     let settled = async {
         clients.wait().await;
-        tokio::join!(hub.links.close(), hub.pool.close());
+        tokio::join!(hub.links.close(), hub.brokers.pool.close());
     };
     if tokio::time::timeout(limits.drain_timeout, settled).await.is_err() {
         tracing::warn!("drain_timeout has passed; unconfirmed publishes get no answer");

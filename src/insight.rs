@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 use prometheus::Registry;
 
 use crate::key::{self, shape::shape};
+use crate::panics;
 use crate::policy::explain::Outcome;
 use crate::policy::{Decision, Note, Reason, Snapshot};
 use distinct::Distinct;
@@ -149,7 +150,11 @@ impl Insight {
             registry,
         });
         let weak = Arc::downgrade(&insight);
-        std::thread::Builder::new().name("insight".into()).spawn(move || upkeep::run(&weak))?;
+        std::thread::Builder::new().name("insight".into()).spawn(move || {
+            while panics::survive(|| upkeep::run(&weak)).is_none() {
+                std::thread::sleep(panics::RESTART_PAUSE);
+            }
+        })?;
         Ok(insight)
     }
 

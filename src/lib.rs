@@ -25,6 +25,7 @@ mod key;
 #[expect(missing_docs, reason = "public only through `benching`")]
 mod matcher;
 mod net;
+mod panics;
 mod policy;
 mod publish;
 mod review;

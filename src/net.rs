@@ -11,6 +11,6 @@ pub mod tls;
 
 pub use handshake::HandshakeError;
 pub use linger::Lingering;
-pub use pulse::Beat;
+pub use pulse::{Beat, Peer};
 pub use socket::Socket;
 pub use ticks::every;

@@ -9,6 +9,7 @@ mod decide;
 mod decision;
 mod exchange;
 pub mod explain;
+mod false_returns;
 mod grants;
 mod prefixes;
 mod refusal;

@@ -12,6 +12,7 @@ mod rate;
 mod rewrite;
 mod throttle;
 mod token;
+mod vet;
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
@@ -23,7 +24,8 @@ pub use ledger::{Ledger, OnReturn};
 pub use link_cache::LinkCache;
 pub use merge::{Merge, Outcome};
 pub use rate::{Bucket, Rates};
-pub use rewrite::{Rewriter, changes_header, vet_for_link};
+pub use rewrite::{Rewriter, changes_header};
+pub use vet::vet_for_link;
 
 use crate::insight::Insight;
 

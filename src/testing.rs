@@ -1,5 +1,8 @@
 //! What the unit tests share.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -55,4 +58,23 @@ pub fn header_with(headers: &serde_json::Value) -> Vec<u8> {
     properties.set(Property::Headers, &table);
     properties.put(&mut payload, 0);
     payload
+}
+
+/// Plants a bug: on this thread, the first log line that holds `words` panics.
+pub fn panicking_once_at(words: &'static str) -> impl Sized {
+    struct Trap(&'static str, AtomicBool);
+    impl std::io::Write for &Trap {
+        fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+            let is_sprung =
+                String::from_utf8_lossy(line).contains(self.0) && self.1.swap(false, Ordering::SeqCst);
+            assert!(!is_sprung, "a planted bug");
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let trap = Arc::new(Trap(words, AtomicBool::new(true)));
+    tracing::subscriber::set_default(tracing_subscriber::fmt().with_writer(trap).finish())
 }

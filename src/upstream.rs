@@ -5,6 +5,7 @@
 
 mod brokers;
 mod budget;
+mod contact;
 mod delivery;
 pub mod dial;
 mod fingerprint;
@@ -22,9 +23,10 @@ mod window;
 
 pub use brokers::Brokers;
 pub use budget::{Budget, Charge};
-pub use delivery::{Answer, Answers, Failure, Parcel, Parcels, Reply, Shipment, Ticket};
-pub use fingerprint::Fingerprint;
-pub use in_flight::{Attribution, InFlight};
+pub use contact::{Contact, Contacts};
+pub use delivery::{Answer, Answers, Failure, LinkBroke, Parcel, Parcels, Reply, Shipment, Ticket};
+pub use fingerprint::{Fingerprint, Origin, Precision};
+pub use in_flight::{InFlight, Returned};
 pub use link::{Link, LinkKey, Links};
 pub use probe::Probes;
 pub use shares::{Share, Shares};

@@ -1,5 +1,6 @@
 //! One client channel, and the channel of the same number on its home broker.
 
+mod consumers;
 mod publishing;
 mod replies;
 mod requests;
@@ -16,9 +17,9 @@ use crate::upstream::{Answer, Charge, Failure, InFlight};
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::message::Message;
 use crate::wire::method::{Close, Code, Method, MethodId};
+use consumers::Consumers;
 use publishing::Arriving;
 use replies::Departing;
-use requests::Consumer;
 
 /// Without confirms, deliveries are settled by a fence after so many of them.
 const FENCE_EVERY: usize = 256;
@@ -34,6 +35,8 @@ pub struct Channel {
     arriving: Arriving,
     /// The arguments of the `basic.publish` whose content is awaited.
     publish: Vec<u8>,
+    /// The header of a message whose body did not come with it. `publish` then has its arguments.
+    header: Vec<u8>,
     /// The ledger's last number at the last tick.
     published_by_tick: u64,
     /// To the client.
@@ -49,10 +52,9 @@ pub struct Channel {
     uncommitted_returns: Vec<(Message, Arc<Charge>)>,
     /// Unanswered `channel.open` and `confirm.select`. The client expects nothing from the ledger before those.
     awaited_replies: u32,
-    consumers: Vec<Consumer>,
-    consumes: u64,
-    /// The serials of the unanswered `basic.consume`.
-    awaited_consumers: VecDeque<u64>,
+    pub consumers: Consumers,
+    /// For each unanswered unbind: whether it is the client's own.
+    awaited_unbinds: VecDeque<bool>,
     /// What an empty queue name stands for. It is empty while a server-named queue's name is not known.
     last_queue: KeyBuf,
     /// For each unanswered `queue.declare`: whether the broker will name the queue.
@@ -64,6 +66,7 @@ pub struct Channel {
     timed: Option<(u64, Instant)>,
     next_timing: Option<Instant>,
     closing: Option<Closing>,
+    notice: Option<Notice>,
     /// Whether the session has this channel on its list to flush.
     pub is_listed: bool,
     /// What the session last knew of [`Channel::backlog`].
@@ -78,6 +81,14 @@ enum Mode {
         tag_base: u64,
     },
     Transaction,
+}
+
+/// A close that the client's next publishes are not to blame for. They go on until it has answered.
+#[derive(Debug, Clone, Copy)]
+struct Notice {
+    /// The last publish and the last home delivery that must be settled before the client is told.
+    publish: u64,
+    home_tag: u64,
 }
 
 /// Whose request a fence is, and so whether its answer is relayed.
@@ -98,6 +109,7 @@ impl Channel {
             mode: Mode::Plain,
             arriving: Arriving::Method,
             publish: Vec::new(),
+            header: Vec::new(),
             published_by_tick: 0,
             departing: Departing::Method,
             ledger: Ledger::default(),
@@ -107,9 +119,8 @@ impl Channel {
             has_asked_for_returns: false,
             uncommitted_returns: Vec::new(),
             awaited_replies: 1,
-            consumers: Vec::new(),
-            consumes: 0,
-            awaited_consumers: VecDeque::new(),
+            consumers: Consumers::default(),
+            awaited_unbinds: VecDeque::new(),
             last_queue: KeyBuf::new(),
             awaited_queues: VecDeque::new(),
             awaits_last_name: false,
@@ -117,6 +128,7 @@ impl Channel {
             timed: None,
             next_timing: None,
             closing: None,
+            notice: None,
             is_listed: false,
             reported_backlog: 0,
         }
@@ -133,7 +145,7 @@ impl Channel {
         wires: &mut Wires<'_>,
     ) -> Intake {
         // A message that the broker has begun to get must be finished, or it could not be sent a close.
-        if self.closing.is_some() && !self.is_streaming() {
+        if self.closing.is_some() && !self.is_streaming() && !self.passes_notice(frame) {
             return Ok(self.handle_client_while_closing(frame)?);
         }
         let missed = match (frame.kind, &self.arriving) {
@@ -142,6 +154,7 @@ impl Channel {
             }
             (Kind::Header, Arriving::Header) => return self.handle_late_header(frame, context, desk, wires),
             (Kind::Body, Arriving::Body { .. }) => return self.handle_body(frame, context, wires),
+            (_, Arriving::Cut) => return Ok(()),
             (_, Arriving::Method) => "expected a method frame",
             (_, Arriving::Header) => "expected a content header",
             (_, Arriving::Body { .. }) => "expected a content body",
@@ -149,13 +162,21 @@ impl Channel {
         Err(unexpected(missed).into())
     }
 
+    #[cold]
+    fn passes_notice(&self, frame: Frame<'_>) -> bool {
+        let passes = [MethodId::PUBLISH, MethodId::ACK, MethodId::NACK, MethodId::REJECT];
+        self.notice.is_some()
+            && (frame.kind != Kind::Method
+                || Method::parse(frame.payload()).is_ok_and(|it| passes.contains(&it.id)))
+    }
+
     /// Everything but the closing handshake is dropped, as RabbitMQ drops it.
     #[cold]
     fn handle_client_while_closing(&mut self, frame: Frame<'_>) -> Result<(), Close> {
-        if let (Kind::Method, Some(closing)) = (frame.kind, &mut self.closing) {
+        if frame.kind == Kind::Method {
             match Method::parse(frame.payload())?.id {
-                MethodId::CHANNEL_CLOSE => closing.client_sent_close(),
-                MethodId::CHANNEL_CLOSE_OK => closing.client_sent_close_ok(),
+                MethodId::CHANNEL_CLOSE => self.begin_closing().client_sent_close(),
+                MethodId::CHANNEL_CLOSE_OK => self.begin_closing().client_sent_close_ok(),
                 _ => {}
             }
         }
@@ -167,7 +188,7 @@ impl Channel {
         // The client hears of a failure only once the publish's copy at home is settled too.
         self.wants_fence |= matches!(answer, Answer::Failed(_)) && !self.home.is_empty();
         if let Err(failure) = self.ledger.settle_answer(publish, answer, &context.insight) {
-            self.refuse(close_for_failure(&failure));
+            self.fail(&failure);
         }
         if self.on_links == 0 && self.closing.as_ref().is_some_and(Closing::is_broker_closed) {
             self.ledger.nack_failed();
@@ -177,17 +198,50 @@ impl Channel {
     #[inline(always)]
     fn settle(&mut self, publish: u64, result: Result<(), Arc<Failure>>, context: &Context) {
         if let Err(failure) = self.ledger.settle(publish, result, &context.insight) {
-            self.refuse(close_for_failure(&failure));
+            self.fail(&failure);
+        }
+    }
+
+    /// A broker drops what follows a publish that it refuses. What follows an outage has done nothing wrong.
+    #[cold]
+    fn fail(&mut self, failure: &Failure) {
+        match failure {
+            Failure::Refused(_) | Failure::Login(_) => self.refuse(close_for_failure(failure)),
+            Failure::Nacked | Failure::Unavailable(_) | Failure::Unknown(_) => {
+                self.give_notice(close_for_failure(failure))
+            }
+        }
+    }
+
+    /// Closes the channel, but takes its publishes until the client has heard of that.
+    fn give_notice(&mut self, reason: Close) {
+        match &mut self.closing {
+            Some(closing) => closing.refuse(reason),
+            // Its open transaction ends with it.
+            None if self.mode == Mode::Transaction => self.refuse(reason),
+            None => {
+                self.closing.insert(Closing::default()).refuse(reason);
+                self.notice =
+                    Some(Notice { publish: self.ledger.last_number(), home_tag: self.home.last_tag() });
+                self.wants_fence |= !self.home.is_empty();
+                self.consumers.stop(false);
+            }
         }
     }
 
     /// With no error and no request, the channel ends on the broker without a word to the client.
     pub fn begin_closing(&mut self) -> &mut Closing {
+        self.end_input();
+        self.closing.get_or_insert_default()
+    }
+
+    /// For when no more of the client's publishes will be taken.
+    pub fn end_input(&mut self) {
         if !self.is_streaming() {
             self.arriving = Arriving::Method;
         }
         self.uncommitted_returns.clear();
-        self.closing.get_or_insert_default()
+        self.notice = None;
     }
 
     /// Closes the channel, once the publishes before this moment have their answers.
@@ -208,16 +262,43 @@ impl Channel {
             self.timed = Some((self.home.last_tag(), context.now));
         }
         let can_reach_client = self.write_answers(context, wires);
+        if self.closing.is_some() {
+            self.flush_closing(can_reach_client, wires);
+        }
+        self.write_cancels(wires);
+    }
+
+    fn flush_closing(&mut self, can_reach_client: bool, wires: &mut Wires<'_>) {
         let (is_streaming, awaits_confirms) = (self.is_streaming(), self.awaits_confirms());
-        if let Some(closing) = self.closing.as_mut().filter(|_| !is_streaming) {
-            closing.answer_broker(self.number, wires);
-            if !(closing.has_reason() && awaits_confirms) {
-                closing.close_broker(self.number, wires);
+        let is_notice_due = self.notice.map(|notice| can_reach_client && self.is_settled_through(notice));
+        let Some(closing) = &mut self.closing else { return };
+        match is_notice_due {
+            Some(true) if !closing.is_answered() => {
+                closing.tell_client(self.number, wires);
+                self.consumers.stop(true);
             }
-            if can_reach_client && self.on_links == 0 {
-                closing.answer_client(self.number, wires);
+            Some(_) => {}
+            // The client's acks are dropped from now on, and the wait may be long.
+            None if is_streaming => self.consumers.stop(true),
+            None => {
+                closing.answer_broker(self.number, wires);
+                if closing.has_reason() && awaits_confirms && !closing.is_answered() {
+                    self.consumers.stop(true);
+                } else {
+                    closing.close_broker(self.number, wires);
+                }
+                if can_reach_client && self.on_links == 0 {
+                    closing.answer_client(self.number, wires);
+                }
             }
         }
+    }
+
+    fn is_settled_through(&self, notice: Notice) -> bool {
+        let has_confirms = matches!(self.mode, Mode::Confirm { .. });
+        self.home.oldest_tag().is_none_or(|tag| tag > notice.home_tag)
+            && !(has_confirms && self.ledger.oldest().is_some_and(|publish| publish <= notice.publish))
+            && !self.consumers.has_no_ack_consumer()
     }
 
     /// False if the client cannot be sent anything now.
@@ -225,16 +306,31 @@ impl Channel {
     fn write_answers(&mut self, context: &Context, wires: &mut Wires<'_>) -> bool {
         let can_write = self.awaited_replies == 0 && !self.departing.is_mid_message();
         if can_write {
-            self.ledger.write(wires.client, self.number, context.frame_max);
+            let out = if self.is_told() { &mut Vec::new() } else { &mut *wires.client };
+            self.ledger.write(out, self.number, context.frame_max);
         }
         can_write
     }
 
+    /// Whether the client has been sent the channel's close, after which it hears nothing on it.
+    #[inline]
+    fn is_told(&self) -> bool {
+        self.closing.as_ref().is_some_and(Closing::is_answered)
+    }
+
+    fn can_send_method(&self) -> bool {
+        !self.is_streaming() && self.closing.as_ref().is_none_or(Closing::is_broker_open)
+    }
+
+    #[inline]
+    fn write_cancels(&mut self, wires: &mut Wires<'_>) {
+        if self.consumers.has_work() && self.can_send_method() {
+            self.consumers.write(wires.broker, self.number);
+        }
+    }
+
     fn fence_unconfirmed(&mut self, wires: &mut Wires<'_>) {
-        if self.mode == Mode::Plain
-            && !self.is_streaming()
-            && self.closing.as_ref().is_none_or(Closing::is_broker_open)
-        {
+        if self.mode == Mode::Plain && self.can_send_method() {
             self.home.fence(Fence::Ours, wires.broker, self.number);
             self.wants_fence = false;
         }
@@ -247,10 +343,29 @@ impl Channel {
             && self.closing.as_ref().is_none_or(Closing::is_broker_open)
     }
 
+    pub fn has_parcels_out(&self) -> bool {
+        self.on_links > 0
+    }
+
     /// Whether closing the connection now would cut off a delivery on a link or an error for the client.
     pub fn is_busy(&self) -> bool {
-        self.on_links > 0
-            || (!self.is_streaming() && self.closing.as_ref().is_some_and(|closing| !closing.is_answered()))
+        let is_closed = |closing: &Closing| {
+            closing.is_answered() && (closing.is_broker_closed() || self.notice.is_some())
+        };
+        self.has_parcels_out() || (!self.is_streaming() && !self.closing.as_ref().is_none_or(is_closed))
+    }
+
+    /// Asks the broker to get through all that it has been sent, so that [`Channel::is_settled`] can tell.
+    pub fn ask_for_receipt(&mut self) {
+        self.wants_fence |= self.mode == Mode::Plain;
+    }
+
+    /// Whether nothing is on its way to the client, as far as that can be had without more of its input.
+    pub fn is_settled(&self) -> bool {
+        let awaits_fence = self.home.open_fences() > 0 || (self.wants_fence && self.mode == Mode::Plain);
+        !(self.is_busy()
+            || self.awaits_confirms()
+            || (self.can_send_method() && (awaits_fence || self.consumers.has_no_ack_consumer())))
     }
 
     /// How many unsettled publishes count against the connection's limit: those that settle without more input.

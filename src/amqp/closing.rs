@@ -1,7 +1,7 @@
 //! The end of a channel, or of the connection, which is channel 0.
 //!
-//! The client, the broker or keyway may start it, also at the same time. The broker's side always ends
-//! first, so whatever the client is told comes after every answer that the broker gave.
+//! The client, the broker or keyway may start it, also at the same time. The broker's side ends first,
+//! so that whatever the client is told comes after every answer that the broker gave. Only an error can be told sooner.
 
 use super::context::Wires;
 use crate::wire::method::{Close, Code};
@@ -59,6 +59,10 @@ impl Closing {
         }
     }
 
+    pub fn owes_broker_close_ok(&self) -> bool {
+        self.owes_broker_close_ok
+    }
+
     pub fn broker_closed(&mut self) {
         self.broker = Side::Closed;
     }
@@ -86,7 +90,7 @@ impl Closing {
     }
 
     pub fn is_over(&self) -> bool {
-        self.client == Side::Closed && !self.owes_close_ok
+        self.client == Side::Closed && self.broker == Side::Closed && !self.owes_close_ok
     }
 
     pub fn close_broker(&mut self, channel: u16, wires: &mut Wires<'_>) {
@@ -96,16 +100,27 @@ impl Closing {
         }
     }
 
+    /// For a client that has heard of the end in another way.
+    pub fn skip_client(&mut self) {
+        self.client = Side::Closed;
+    }
+
+    /// Sends the error, if there is one, without waiting for the broker.
+    pub fn tell_client(&mut self, channel: u16, wires: &mut Wires<'_>) {
+        if let (Some(reason), Side::Open) = (&self.reason, &self.client) {
+            reason.put(wires.client, channel);
+            self.client = Side::CloseSent;
+        }
+    }
+
     /// Does nothing until the broker's side has ended.
     pub fn answer_client(&mut self, channel: u16, wires: &mut Wires<'_>) {
         if self.broker != Side::Closed {
             return;
         }
+        self.tell_client(channel, wires);
         if self.client == Side::Open {
-            if let Some(reason) = &self.reason {
-                reason.put(wires.client, channel);
-            }
-            self.client = if self.reason.is_some() { Side::CloseSent } else { Side::Closed };
+            self.client = Side::Closed;
         }
         // For some clients a connection's `close-ok` is the only receipt, so after an error there is none.
         if std::mem::take(&mut self.owes_close_ok) && (channel != 0 || self.reason.is_none()) {

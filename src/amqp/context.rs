@@ -4,12 +4,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::trial::Spelling;
 use crate::insight::{Insight, UpstreamMetrics};
 use crate::key::KeyBuf;
 use crate::policy::{Reason, Refusal, UpstreamId};
 use crate::publish::{Bucket, Identity};
 use crate::upstream::{Brokers, Budget, Failure, Parcel, Parcels};
 use crate::wire::Malformed;
+use crate::wire::command::Command;
 use crate::wire::method::{Close, Code, MethodId};
 
 /// The output buffers of the two sockets.
@@ -21,6 +23,11 @@ pub struct Wires<'a> {
 pub struct Context {
     /// Shared with messages that were judged before a reload and are still arriving.
     pub identity: Arc<Identity>,
+    /// The client under rules that give it another home. While it is dismissed, they decide what it may do.
+    pub successor: Option<Arc<Identity>>,
+    pub presence: Presence,
+    /// What a trial has found out for the declare that is offered next.
+    pub spelling: Option<Spelling>,
     pub insight: Arc<Insight>,
     pub budget: Arc<Budget>,
     pub brokers: Arc<Brokers>,
@@ -35,11 +42,28 @@ pub struct Context {
     pub parcels: Vec<(Arc<Identity>, UpstreamId, Parcels)>,
     /// Whether a channel holds budget that only reading on can free.
     pub must_read_on: bool,
+    /// Whether the next publish passes whatever the rate, because a close must not wait for it.
+    pub skips_rate: bool,
     /// As of the last read.
     pub now: Instant,
 }
 
+/// What the client's frames can still do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Presence {
+    Present,
+    /// It hears nothing more, so it must not be given messages.
+    Gone,
+    /// Only the publishes that it wrote while it had the right count.
+    Revoked,
+}
+
 impl Context {
+    /// The client under the newest rules.
+    pub fn rights(&self) -> &Identity {
+        self.successor.as_ref().unwrap_or(&self.identity)
+    }
+
     /// Only the newest shipment to an upstream is added to, so that its parcels stay in order.
     #[inline]
     pub fn ship(&mut self, identity: &Arc<Identity>, upstream: UpstreamId, parcel: Box<Parcel>) {
@@ -58,12 +82,16 @@ pub enum Pause {
     /// An upstream's share of it must.
     ForShare(Arc<Budget>),
     OverRate(Duration),
+    /// The home broker must answer. [`Session::wants_client_input`](super::session::Session) says when it has.
+    ForBroker,
 }
 
 /// Why a client's frame was not taken. It is boxed, so that taking one gives back no more than a register.
 #[derive(Debug)]
 pub enum Halt {
     Pause(Pause),
+    /// This declare must be tried on a spare channel first.
+    Try(Command),
     /// It ends the connection.
     Error(Close),
 }

@@ -2,22 +2,22 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use amq_protocol::protocol::connection::Tune;
 use amq_protocol::types::FieldTable;
 
+use super::dismissal::successor;
 use super::session::Session;
 use crate::net::{HandshakeError, Socket, accept};
 use crate::publish::{Hub, Identity};
-use crate::upstream::dial::{self, DialError, LoggedIn};
-use crate::upstream::pool::{Choice, Introduction, Lease};
+use crate::upstream::dial::{Choice, Dial, DialError, Opened};
+use crate::upstream::pool::{Introduction, Lease};
 use crate::wire::handshake::{self, Login};
 use crate::wire::method::{Close, Code, MethodId};
 
 /// For each of the client's two turns. Time spent on the broker does not count.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-const DEFAULT_HEARTBEAT_SECONDS: u16 = 60;
 
 pub struct Greeted {
     pub broker: Socket,
@@ -26,56 +26,60 @@ pub struct Greeted {
 }
 
 pub async fn greet(hub: &Hub, client: &mut Socket, peer: IpAddr) -> Result<Greeted, HandshakeError> {
-    let start_ok = in_time(accept::start(client, server_properties(hub).await)).await?;
+    let start_ok = in_time(hub, accept::start(client, server_properties(hub).await)).await?;
     let login = Login::of(&start_ok).map_err(|error| refused(Code::ACCESS_REFUSED, error))?;
     let identity =
         Identity::admit(hub.snapshot(), login, peer).map_err(|error| refused(Code::ACCESS_REFUSED, error))?;
-    let home = identity.caller.home;
     let mut client_properties = start_ok.client_properties;
     let hears_blocked = handshake::has_capability(&client_properties, "connection.blocked");
     handshake::add_capability(&mut client_properties, "connection.blocked");
+    let (upstream, pool) = (identity.home().clone(), &hub.brokers.pool);
+    let login = identity.login_on(identity.caller.home).clone();
     let introduction = Introduction {
-        upstream: identity.home().clone(),
-        login: identity.login_on(home).clone(),
+        upstream: upstream.clone(),
+        login: login.clone(),
+        is_remote: identity.is_remote(),
         client_properties: handshake::encoded(&client_properties)?,
     };
+    let mut dial = Dial::new(&upstream, &hub.brokers, &login, client_properties, identity.is_remote());
 
     // The vhost comes last, so whether a warm connection fits is known only after the limits are agreed.
-    let (offer, dialed) = match hub.pool.offer(&introduction) {
-        Some(offer) => (offer, None),
-        None => log_in(hub, &identity, &client_properties)
-            .await
-            .map(|broker| (broker.offer.clone(), Some(broker)))?,
+    let (offer, dialed) = match pool.offer(&introduction) {
+        Some(offer) => (offer, Ok(None)),
+        None => match dial.log_in().await.map_err(|error| close_for(hub, &identity, error)) {
+            Ok(node) => (node.offer.clone(), Ok(Some(node))),
+            Err(close) if close.is(Code::ACCESS_REFUSED) => return Err(HandshakeError::Refused(close)),
+            // Java and pika take any close at this point for a bad password, and Spring then stops retrying.
+            Err(close) => (handshake::usual_offer(), Err(close)),
+        },
     };
-    let heartbeat = if offer.heartbeat == 0 { DEFAULT_HEARTBEAT_SECONDS } else { offer.heartbeat };
-    let (tune, vhost) = in_time(accept::tune(client, &Tune { heartbeat, ..offer })).await?;
-    let identity = identity.in_vhost(Some(vhost)).map_err(|error| {
-        HandshakeError::Refused(Close::new(Code::NOT_ALLOWED, error).caused_by(MethodId::CONNECTION_OPEN))
-    })?;
+    let (tune, vhost) = in_time(hub, accept::tune(client, &offer)).await?;
+    let at_open = |close: Close| HandshakeError::Refused(close.caused_by(MethodId::CONNECTION_OPEN));
+    let identity =
+        identity.in_vhost(Some(vhost)).map_err(|error| at_open(Close::new(Code::NOT_ALLOWED, error)))?;
+    let dialed = dialed.map_err(at_open)?;
 
     // Both sides get the same limits, so frames and channel numbers pass as they are.
-    let choice = Choice {
-        channel_max: tune.channel_max,
-        frame_max: tune.frame_max,
-        vhost: identity.vhost_on(home).into(),
-    };
-    let (lease, broker) = match dialed.is_none().then(|| hub.pool.take(&introduction, &choice)).flatten() {
+    let vhost = identity.vhost_on(identity.caller.home).into();
+    let choice = Choice { channel_max: tune.channel_max, frame_max: tune.frame_max, vhost };
+    let (lease, mut broker) = match dialed.is_none().then(|| pool.take(&introduction, &choice)).flatten() {
         Some(warm) => warm,
         None => {
-            let broker = if let Some(broker) = dialed {
-                broker
-            } else {
-                log_in(hub, &identity, &client_properties).await?
-            };
-            let offer = broker.offer.clone();
-            let endpoint = broker.endpoint().clone();
-            let logged_in = broker.since;
-            let opened = broker.open(choice.channel_max, choice.frame_max, &choice.vhost).await;
-            let broker = opened.map_err(|error| unavailable(&identity, error))?;
-            (Box::new(Lease { introduction, choice, offer, endpoint, logged_in }), broker)
+            let opened = dial.open(dialed, |_| choice.clone(), || hub.links.make_room(&upstream.name)).await;
+            let Opened { socket, endpoint, offer, logged_in, contact } =
+                opened.map_err(|error| at_open(close_for(hub, &identity, error)))?;
+            (Box::new(Lease { introduction, choice, offer, endpoint, logged_in, contact }), socket)
         }
     };
-    hub.brokers.topologies.ensure(&identity.home().name).await;
+    broker.beating_during(hub.brokers.topologies.ensure(&upstream.name)).await;
+    // A reload may have come meanwhile, and a client that it turns away must not get to publish first.
+    let rules = hub.snapshot();
+    if !Arc::ptr_eq(&rules, &identity.snapshot)
+        && let Err(cause) = successor(&identity, &rules, &lease.endpoint)
+    {
+        pool.park(lease, broker);
+        return Err(at_open(cause.reason()));
+    }
     accept::open(client)?;
     tracing::debug!(%peer, tenant = identity.caller.name, "client connected");
     Ok(Greeted {
@@ -102,31 +106,27 @@ async fn server_properties(hub: &Hub) -> FieldTable {
     }
 }
 
-async fn log_in(
+async fn in_time<T>(
     hub: &Hub,
-    identity: &Identity,
-    client_properties: &FieldTable,
-) -> Result<LoggedIn, HandshakeError> {
-    let (upstream, login) = (identity.home(), identity.login_on(identity.caller.home));
-    let logged_in = async {
-        dial::greet(upstream, &hub.brokers.suspects).await?.log_in(login, client_properties.clone()).await
-    };
-    logged_in.await.map_err(|error| unavailable(identity, error))
-}
-
-async fn in_time<T>(turn: impl Future<Output = Result<T, HandshakeError>>) -> Result<T, HandshakeError> {
-    tokio::time::timeout(CLIENT_TIMEOUT, turn).await.map_err(io::Error::from)?
+    turn: impl Future<Output = Result<T, HandshakeError>>,
+) -> Result<T, HandshakeError> {
+    let turn = hub.unless_closing(tokio::time::timeout(CLIENT_TIMEOUT, turn)).await;
+    turn.ok_or_else(|| io::Error::other("keyway is shutting down"))?.map_err(io::Error::from)?
 }
 
 fn refused(code: Code, text: impl std::fmt::Display) -> HandshakeError {
     HandshakeError::Refused(Close::new(code, text))
 }
 
-fn unavailable(identity: &Identity, error: DialError) -> HandshakeError {
+fn close_for(hub: &Hub, identity: &Identity, error: DialError) -> Close {
+    if matches!(error, DialError::Unreachable(_)) {
+        hub.brokers.contacts.of(identity.home()).report_trouble();
+    }
     match error {
-        DialError::Refused(close) if !identity.borrows_logins() => HandshakeError::Refused(close),
-        // It is keyway's login that failed. A 403 would tell the client to doubt its own, and to stop retrying.
-        error => refused(
+        DialError::Unacceptable(close) => close,
+        DialError::Refused(close) | DialError::Full(close) if !identity.borrows_logins() => close,
+        // Even if it is keyway's login that failed: a 403 would make the client doubt its own, and stop retrying.
+        error => Close::new(
             Code::CONNECTION_FORCED,
             format!("upstream '{}' is unavailable: {error}", identity.home().name),
         ),

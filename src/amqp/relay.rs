@@ -1,6 +1,6 @@
 //! Drives a [`Session`]: one task owns both sockets, so a relayed message never changes tasks.
 
-use std::future::poll_fn;
+use std::future::{poll_fn, ready};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -10,21 +10,26 @@ use tokio::sync::mpsc;
 use tokio::time::Interval;
 
 use super::context::{Pause, Wires};
+use super::dismissal::{Cause, Input};
 use super::greeting::Greeted;
 use super::session::Session;
 use crate::net::{Beat, Socket, every};
 use crate::publish::{Desk, Hub, LinkCache};
 use crate::upstream::pool::Lease;
-use crate::upstream::{Answers, Reply};
-use crate::wire::method::{Close, Code};
+use crate::upstream::{Answers, LinkBroke, Reply};
 
 /// Reads in one turn, after which other connections get theirs.
 const ROUNDS: usize = 8;
 /// Deliveries stop well below this, so a client that publishes before it reads them is still read.
 /// Only one that causes returns and never reads gets here.
 const MAX_CLIENT_BACKLOG: usize = 2 << 20;
-/// How often a draining connection looks for a gap in its client's input.
-const DRAIN_LOOK: Duration = Duration::from_millis(20);
+/// How often a connection that is ending is looked at. Right after a read, a socket can seem empty while more
+/// is on its way, so only a later look can tell.
+const ENDING_LOOKS: Duration = Duration::from_millis(20);
+/// How often a consumer that is not being read is checked for life.
+const PAUSED_LOOKS: Duration = Duration::from_millis(200);
+/// More than the kernels at both ends hold of what a client has written.
+const MOST_UNREAD: usize = 16 << 20;
 
 pub struct Relay {
     lease: Box<Lease>,
@@ -32,35 +37,41 @@ pub struct Relay {
     client: Socket,
     broker: Socket,
     session: Session,
-    client_can_send: bool,
+    reading: Reading,
     client_can_receive: bool,
     /// Set while the client's input waits for the budget, an upstream's share of it, or the rate.
     pause: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     links: LinkCache,
     /// From the first use of a link. No more can wait than there are parcels out, and the budget bounds those.
-    answers: Option<(mpsc::UnboundedSender<Answers>, mpsc::UnboundedReceiver<Answers>)>,
+    answers: Option<(mpsc::UnboundedSender<LinkNews>, mpsc::UnboundedReceiver<LinkNews>)>,
     ticks: Interval,
-    drain: Option<Box<Drain>>,
+    /// Only while there is something to look for.
+    looks: Option<Box<Interval>>,
 }
 
-/// A shutdown waits for a gap in the client's input, so that what it has already written is not lost.
-struct Drain {
-    /// Right after a read, a socket can seem empty while more is on its way. So it is looked at later.
-    looks: Interval,
-    /// For a client that leaves no gap.
-    deadline: Instant,
+type LinkNews = Result<Answers, LinkBroke>;
+
+/// How far the client's socket has been read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    Open,
+    /// What it has written so far is taken in at each look, up to so many bytes more.
+    CuttingOff(usize),
+    /// Its last frames are in the buffer.
+    Buffered,
+    Done,
 }
 
 impl Relay {
     pub fn new(hub: Arc<Hub>, client: Socket, Greeted { broker, lease, session }: Greeted) -> Self {
         Self {
             ticks: every(client.tick_period().min(broker.tick_period())),
-            client_can_send: true,
+            reading: Reading::Open,
             client_can_receive: true,
             pause: None,
             links: LinkCache::default(),
             answers: None,
-            drain: None,
+            looks: None,
             lease,
             hub,
             client,
@@ -75,11 +86,9 @@ impl Relay {
         // A client may have sent frames right behind its `connection.open`.
         self.handle_client_input();
         loop {
-            self.session.renew(&self.hub.rules(), &self.hub.rates);
-            if self.hub.is_closing() && self.drain.is_none() {
-                // The other half is for the confirms.
-                let deadline = Instant::now() + self.hub.rules().limits.drain_timeout / 2;
-                self.drain = Some(Box::new(Drain { looks: every(DRAIN_LOOK), deadline }));
+            self.catch_up();
+            if self.hub.is_closing() {
+                self.session.dismiss(Cause::Shutdown);
             }
             tokio::select! {
                 biased;
@@ -92,7 +101,7 @@ impl Relay {
     pub async fn finish(self: Box<Self>) {
         let Self { hub, client, broker, lease, session, links, .. } = *self;
         if session.leaves_home_clean() {
-            hub.pool.park(lease, broker);
+            hub.brokers.pool.park(lease, broker);
         } else {
             broker.flush_and_close().await;
         }
@@ -106,22 +115,28 @@ impl Relay {
             let could_read = (self.can_read_client(), self.can_read_broker());
             let progressed = self.poll_answers(cx) | self.poll_broker(cx);
             let has_input = self.poll_client(cx);
-            self.poll_drain(cx, has_input);
+            self.poll_looks(cx, has_input);
             self.write(cx);
+            if self.reading == Reading::Open && self.session.is_cut_off() {
+                self.cut_off(cx);
+                continue;
+            }
             if self.session.is_over() && self.client.backlog() == 0 {
                 return Poll::Ready(());
             }
             if !(progressed || has_input) && could_read == (self.can_read_client(), self.can_read_broker()) {
+                self.plan_looks(cx);
                 return Poll::Pending;
             }
         }
+        self.plan_looks(cx);
         // Unlike a plain wake-up, this has the runtime look at the other sockets before our next turn.
         let _pending = pin!(tokio::task::yield_now()).poll(cx);
         Poll::Pending
     }
 
     fn can_read_client(&self) -> bool {
-        self.client_can_send
+        self.reading != Reading::Done
             && self.session.wants_client_input()
             && !self.broker.is_congested()
             && self.client.backlog() < MAX_CLIENT_BACKLOG
@@ -139,21 +154,36 @@ impl Relay {
         if !self.can_read_client() {
             return false;
         }
-        let input = match &mut self.pause {
-            Some(pause) => pause.as_mut().poll(cx).map(Ok),
-            None => self.client.poll_fill(cx),
+        let input = match (&mut self.pause, self.reading) {
+            (Some(pause), _) => pause.as_mut().poll(cx).map(|()| true),
+            (None, Reading::Open) => self.client.poll_fill(cx).map(|read| read.is_ok()),
+            (None, Reading::CuttingOff(_)) => Poll::Pending,
+            (None, Reading::Buffered | Reading::Done) => Poll::Ready(false),
         };
         match input {
             Poll::Pending => return false,
-            Poll::Ready(Ok(())) => self.handle_client_input(),
-            Poll::Ready(Err(_)) => self.lose_client(),
+            Poll::Ready(true) => self.handle_client_input(),
+            Poll::Ready(false) => {
+                self.reading = Reading::Done;
+                self.session.set_time(Instant::now());
+                self.session.lose_client();
+            }
         }
         true
     }
 
-    fn handle_client_input(&mut self) {
-        self.session.renew(&self.hub.rules(), &self.hub.rates);
+    /// Brings the session's time and rules up to date.
+    fn catch_up(&mut self) {
         self.session.set_time(Instant::now());
+        self.session.renew(&self.hub.rules(), &self.hub.rates);
+    }
+
+    fn handle_client_input(&mut self) {
+        self.catch_up();
+        if !self.session.wants_client_input() {
+            self.pause = Some(Box::pin(ready(())));
+            return;
+        }
         let mut wires = Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
         let input = self.client.input.pending();
         let (used, pause) =
@@ -164,32 +194,71 @@ impl Relay {
             Some(Pause::ForBudget) => Some(Box::pin(self.hub.budget.clone().room())),
             Some(Pause::ForShare(share)) => Some(Box::pin(share.room())),
             Some(Pause::OverRate(wait)) => Some(Box::pin(tokio::time::sleep(wait))),
+            Some(Pause::ForBroker) => Some(Box::pin(ready(()))),
         };
         for (identity, upstream, parcels) in self.session.take_parcels() {
             let (sender, _) = self.answers.get_or_insert_with(mpsc::unbounded_channel);
-            let shipment = identity.shipment(parcels, Reply::Stream(sender.clone()));
-            self.links.send(&self.hub, &identity, upstream, shipment);
+            let reply = Reply::stream(sender.clone(), &parcels);
+            self.links.send(&self.hub, &identity, upstream, parcels, reply);
         }
     }
 
-    fn poll_drain(&mut self, cx: &mut Context<'_>, has_input: bool) {
-        while let Some(Drain { looks, deadline }) = self.drain.as_deref_mut()
-            && looks.poll_tick(cx).is_ready()
-        {
-            let is_overdue = Instant::now() >= *deadline;
-            let is_caught_up = !has_input
-                && self.is_reading_client()
-                && self.client.input.pending().is_empty()
-                && !self.session.is_inside_message();
-            if is_caught_up || is_overdue {
-                self.session.close(Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"));
-            }
+    fn plan_looks(&mut self, cx: &mut Context<'_>) {
+        let period = match self.reading {
+            Reading::CuttingOff(_) => ENDING_LOOKS,
+            _ if self.session.needs_looks() => ENDING_LOOKS,
+            _ if self.is_client_unwatched() => PAUSED_LOOKS,
+            _ => return,
+        };
+        if self.looks.as_ref().is_none_or(|looks| looks.period() > period) {
+            let _pending = self.looks.insert(every(period).into()).poll_tick(cx);
         }
     }
 
-    fn lose_client(&mut self) {
-        self.client_can_send = false;
-        self.session.lose_client();
+    /// Whether the client's death would do harm, and reading would not show it.
+    fn is_client_unwatched(&self) -> bool {
+        !self.is_reading_client() && self.session.holds_messages()
+    }
+
+    fn poll_looks(&mut self, cx: &mut Context<'_>, has_input: bool) {
+        if self.looks.take_if(|looks| looks.poll_tick(cx).is_ready()).is_none() {
+            return;
+        }
+        let is_read = self.is_reading_client();
+        let is_drained = is_read && !has_input && self.client.input.pending().is_empty();
+        self.session.handle_look(Instant::now(), Input { is_read, is_drained });
+        if self.is_client_unwatched() && !self.session.is_told() && self.client.has_hung_up() {
+            self.session.hang_up();
+        }
+        if self.session.take_cut() {
+            self.broker.reset();
+        }
+        if let Reading::CuttingOff(_) = self.reading {
+            self.cut_off(cx);
+        }
+    }
+
+    /// Takes in what the client has written so far, whatever it waits for, and nothing that it writes later.
+    fn cut_off(&mut self, cx: &mut Context<'_>) {
+        let limit = match self.reading {
+            Reading::Open => MOST_UNREAD,
+            Reading::CuttingOff(limit) => limit,
+            Reading::Buffered | Reading::Done => return,
+        };
+        let before = self.client.input.pending().len();
+        self.reading = match self.client.fill_available(cx, limit) {
+            true => Reading::CuttingOff(limit.saturating_sub(self.client.input.pending().len() - before)),
+            false => Reading::Buffered,
+        };
+        self.pause.get_or_insert_with(|| Box::pin(ready(())));
+        cx.waker().wake_by_ref();
+    }
+
+    fn hang_up(&mut self) {
+        if std::mem::take(&mut self.client_can_receive) {
+            self.session.set_time(Instant::now());
+            self.session.hang_up();
+        }
     }
 
     fn poll_broker(&mut self, cx: &mut Context<'_>) -> bool {
@@ -214,9 +283,14 @@ impl Relay {
     fn poll_answers(&mut self, cx: &mut Context<'_>) -> bool {
         let mut has_answers = false;
         while let Some((_, receiver)) = &mut self.answers
-            && let Poll::Ready(Some(answers)) = receiver.poll_recv(cx)
+            && let Poll::Ready(Some(news)) = receiver.poll_recv(cx)
         {
-            answers.into_iter().for_each(|(ticket, answer)| self.session.handle_answer(ticket, answer));
+            match news {
+                Ok(answers) => answers
+                    .into_iter()
+                    .for_each(|(ticket, answer)| self.session.handle_answer(ticket, answer)),
+                Err(LinkBroke) => self.session.lose_link(),
+            }
             has_answers = true;
         }
         has_answers
@@ -225,16 +299,20 @@ impl Relay {
     fn poll_ticks(&mut self, cx: &mut Context<'_>) {
         while self.ticks.poll_tick(cx).is_ready() {
             let (now, is_reading) = (Instant::now(), self.is_reading_client());
-            if !is_reading {
+            // RabbitMQ expects no heartbeats from a client that it has blocked.
+            if !is_reading || self.session.is_blocked() {
                 self.client.excuse_silence();
             }
             if !self.can_read_broker() {
                 self.broker.excuse_silence();
             }
+            if self.session.is_told() {
+                self.client.stop_heartbeats();
+            }
             if let beat @ (Beat::Silent | Beat::Stalled) = self.client.tick(now) {
                 tracing::info!(?beat, "client dropped");
-                self.client_can_receive = false;
-                self.lose_client();
+                self.hang_up();
+                self.cut_off(cx);
             }
             // A broker that takes nothing but still beats is blocked, and its clients wait as they would for it.
             if self.broker.tick(now) == Beat::Silent {
@@ -251,8 +329,11 @@ impl Relay {
         if let Poll::Ready(Err(_)) = self.broker.poll_flush(cx) {
             self.broker.output.clear();
         }
-        if !self.client_can_receive || matches!(self.client.poll_flush(cx), Poll::Ready(Err(_))) {
-            self.client_can_receive = false;
+        if self.client_can_receive && matches!(self.client.poll_flush(cx), Poll::Ready(Err(_))) {
+            self.hang_up();
+            cx.waker().wake_by_ref();
+        }
+        if !self.client_can_receive {
             self.client.output.clear();
         }
     }

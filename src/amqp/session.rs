@@ -1,8 +1,10 @@
 //! One client connection after its handshake. It takes bytes and the time, and fills two output buffers.
 
 mod channels;
+mod ending;
 mod replies;
 mod requests;
+mod watchdog;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,16 +12,17 @@ use std::time::Instant;
 
 use amq_protocol::protocol::connection::TuneOk;
 
-use super::channel::Channel;
 use super::closing::Closing;
-use super::context::{Context, Wires};
+use super::context::{Context, Presence, Wires};
+use super::dismissal::{Cause, Dismissal, Step, successor};
+use super::trial::Trial;
 use crate::config::Endpoint;
 use crate::insight::Counted;
 use crate::policy::{Scratch, Snapshot, UpstreamId};
 use crate::publish::{Hub, Identity, Rates};
 use crate::upstream::{Answer, Parcels, Ticket};
-use crate::wire::method::{Close, Code};
 use channels::Channels;
+use watchdog::Watchdog;
 
 /// Past so many unsettled publishes, the client is not read until the brokers catch up.
 const MAX_BACKLOG: usize = 65_536;
@@ -30,9 +33,19 @@ pub struct Session {
     endpoint: Endpoint,
     channels: Channels,
     channel_max: u16,
+    /// Of the newest rules that it has seen.
+    generation: u64,
+    trial: Option<Trial>,
+    /// Whether the client's next frame waits for something from the broker.
+    awaits_broker: bool,
+    /// It comes before `closing`, if at all.
+    dismissal: Option<Box<Dismissal>>,
     closing: Option<Closing>,
-    /// When a tick first saw the connection closing with an error.
-    failing_since: Option<Instant>,
+    /// Until when an error waits for the confirms before it.
+    error_deadline: Option<Instant>,
+    watchdog: Watchdog,
+    /// Whether the home connection must be reset, so that the broker notices although it does not read.
+    is_cut: bool,
     /// Whether the home connection is to stay open when the client's ends.
     is_parking: bool,
     /// Whether the client can be sent `connection.blocked`. keyway asks the broker for it either way.
@@ -48,9 +61,14 @@ impl Session {
         tune: &TuneOk,
         hears_blocked: bool,
     ) -> Self {
+        let generation = identity.snapshot.generation;
         let context = Context {
+            successor: None,
+            presence: Presence::Present,
+            spelling: None,
+            skips_rate: false,
             home_metrics: hub.insight.health.upstream(&identity.home().name),
-            bucket: hub.rates.bucket(&identity.caller),
+            bucket: hub.rates.bucket(&identity),
             generated_queues: HashSet::new(),
             is_reusable: identity.home().warm_connections > 0,
             identity: Arc::new(identity),
@@ -67,8 +85,14 @@ impl Session {
             endpoint,
             channels: Channels::default(),
             channel_max: tune.channel_max,
+            generation,
+            trial: None,
+            awaits_broker: false,
+            dismissal: None,
             closing: None,
-            failing_since: None,
+            error_deadline: None,
+            watchdog: Watchdog::default(),
+            is_cut: false,
             is_parking: false,
             hears_blocked,
             blocked: None,
@@ -92,111 +116,69 @@ impl Session {
                 channel.expire_gathering(now, timeout);
             }
         });
-        // An error waits for the confirms before it, but not for ever.
-        if let Some(closing) = self.closing.as_mut().filter(|closing| closing.has_reason())
-            && now - *self.failing_since.get_or_insert(now) >= timeout
-        {
-            closing.broker_closed();
-            self.channels.touch_all(|channel| channel.abandon_home(&self.context));
-        }
+        self.set_time(now);
     }
 
-    /// Moves to `snapshot`, unless the connection is on it already or is closing.
+    /// Moves to `snapshot`, unless the connection has seen it already.
     #[inline]
     pub fn renew(&mut self, snapshot: &Arc<Snapshot>, rates: &Rates) {
-        if Arc::ptr_eq(snapshot, &self.context.identity.snapshot) || self.closing.is_some() {
-            return;
+        if std::mem::replace(&mut self.generation, snapshot.generation) != snapshot.generation
+            && self.context.presence != Presence::Revoked
+        {
+            self.adopt(snapshot, rates);
         }
-        match self.context.identity.renewed(snapshot.clone()) {
-            Err(error) => {
-                self.close(Close::new(Code::ACCESS_REFUSED, format!("the rules have changed: {error}")))
-            }
-            Ok(identity) if !self.is_at_home(&identity) => {
-                self.close(Close::new(
-                    Code::CONNECTION_FORCED,
-                    "the rules give this tenant another home; reconnect",
-                ));
-            }
+    }
+
+    #[cold]
+    fn adopt(&mut self, snapshot: &Arc<Snapshot>, rates: &Rates) {
+        self.watchdog.note_reload(self.context.now);
+        match successor(&self.context.identity, snapshot, &self.endpoint) {
             Ok(identity) => {
                 self.context.home_metrics = self.context.insight.health.upstream(&identity.home().name);
-                self.context.bucket = rates.bucket(&identity.caller);
-                self.context.identity = identity.into();
-                let mut scratch = Scratch::default();
-                self.channels.touch_all(|channel| channel.review_consumers(&self.context, &mut scratch));
+                self.context.bucket = rates.bucket(&identity);
+                (self.context.identity, self.context.successor) = (identity.into(), None);
             }
+            Err(cause @ Cause::Revoked(_)) => {
+                let now = self.context.now;
+                self.channels.touch_all(|channel| _ = channel.consumers.review(now, |_| Err(())));
+                return self.dismiss(cause);
+            }
+            Err(cause) => self.dismiss(cause),
         }
-    }
-
-    /// Whether the connection that we have is one that `next` could have made. A new password does not matter.
-    fn is_at_home(&self, next: &Identity) -> bool {
-        fn account(identity: &Identity) -> (&str, &str) {
-            (&identity.login_on(identity.caller.home).user, identity.vhost_on(identity.caller.home))
-        }
-        account(next) == account(&self.context.identity)
-            && next.home().endpoints.iter().any(|endpoint| endpoint.is_same_place(&self.endpoint))
-    }
-
-    fn begin_closing(&mut self) -> &mut Closing {
-        self.channels.touch_all(Channel::drop_unfinished);
-        self.closing.get_or_insert_default()
-    }
-
-    /// Closes with an error, once the publishes so far have their answers. A clean close under way goes on.
-    pub fn close(&mut self, reason: Close) {
-        if self.closing.is_none() {
-            self.begin_closing().refuse(reason);
-        }
-    }
-
-    /// The client will send no more. What it has sent still goes to the brokers.
-    pub fn lose_client(&mut self) {
-        self.begin_closing();
-    }
-
-    pub fn lose_broker(&mut self, cause: &str) {
-        if self.has_broker() {
-            let upstream = self.context.identity.home().name.clone();
-            self.note_lost_home(cause);
-            let closing = self.begin_closing();
-            closing
-                .refuse(Close::new(Code::CONNECTION_FORCED, format!("lost upstream '{upstream}': {cause}")));
-            closing.broker_closed();
-        }
-    }
-
-    fn note_lost_home(&mut self, cause: &str) {
-        let identity = &self.context.identity;
-        tracing::warn!(
-            upstream = identity.home().name,
-            tenant = identity.caller.name,
-            cause,
-            "home connection lost"
-        );
-        self.channels.touch_all(|channel| channel.abandon_home(&self.context));
+        let (mut scratch, mut unfinished) = (Scratch::default(), Ok(()));
+        self.channels.touch_all(|channel| {
+            channel.review_consumers(&self.context, &mut scratch);
+            unfinished = channel.review_unfinished(&self.context).and(unfinished.clone());
+        });
+        unfinished.unwrap_or_else(|reason| self.dismiss(Cause::Revoked(reason)));
     }
 
     /// Appends all that keyway itself has to say. Call it after each batch of events.
     pub fn flush(&mut self, wires: &mut Wires<'_>) {
-        let Some(closing) = &mut self.closing else { return self.channels.flush(&self.context, wires) };
-        // Once the connection's close is on its way, nothing else may follow it.
-        if closing.is_answered() {
-            return;
+        match self.closing.is_some() || self.dismissal.is_some() {
+            true => self.flush_ending(wires),
+            false => self.channels.flush(&self.context, wires),
         }
-        let broker = if closing.is_broker_open() { &mut *wires.broker } else { &mut Vec::new() };
-        self.channels.flush(&self.context, &mut Wires { client: wires.client, broker });
+    }
 
-        let must_wait =
-            |channel: &Channel| channel.is_busy() || (closing.has_reason() && channel.awaits_confirms());
-        if !self.channels.iter().any(must_wait) {
-            if let Some(refusal) =
-                self.channels.iter().find_map(|channel| channel.closing()?.unheard_refusal())
-            {
-                closing.refuse(refusal.clone());
-            }
-            self.is_parking &= self.context.is_reusable && !closing.has_reason();
-            if self.is_parking { closing.broker_closed() } else { closing.close_broker(0, wires) }
-        }
-        closing.answer_client(0, wires);
+    /// Runs `work` with wires that lead nowhere on each side that has been sent the connection's close.
+    #[inline]
+    fn on_open_sides<T>(
+        &mut self,
+        wires: &mut Wires<'_>,
+        work: impl FnOnce(&mut Self, &mut Wires<'_>) -> T,
+    ) -> T {
+        let (mut to_client, mut to_broker) = (Vec::new(), Vec::new());
+        let client = if self.is_told() { &mut to_client } else { &mut *wires.client };
+        let is_broker_open = self.closing.as_ref().is_none_or(Closing::is_broker_open);
+        work(self, &mut Wires { client, broker: if is_broker_open { wires.broker } else { &mut to_broker } })
+    }
+
+    /// Whether the client has been sent the last frame that it will get.
+    #[inline]
+    pub fn is_told(&self) -> bool {
+        self.closing.as_ref().is_some_and(Closing::is_answered)
+            || self.dismissal.as_ref().is_some_and(|it| it.is_told())
     }
 
     pub fn take_parcels(&mut self) -> impl Iterator<Item = (Arc<Identity>, UpstreamId, Parcels)> {
@@ -210,7 +192,8 @@ impl Session {
     /// The broker goes unread while the client takes no deliveries, so our fences get no answers.
     /// That must not keep the client from publishing.
     pub fn handle_unread_broker(&mut self) {
-        if !self.wants_client_input() {
+        self.watchdog.note_unread_broker(self.context.now);
+        if self.channels.backlog >= MAX_BACKLOG {
             self.channels.touch_all(|channel| channel.stop_watching(&self.context));
         }
     }
@@ -219,20 +202,18 @@ impl Session {
         !self.closing.as_ref().is_some_and(Closing::is_broker_closed)
     }
 
-    pub fn is_inside_message(&self) -> bool {
-        self.channels.iter().any(Channel::is_inside_message)
+    pub fn is_blocked(&self) -> bool {
+        self.blocked.is_some()
+    }
+
+    /// Whether the client keeps messages from other consumers, so that its death must not go unnoticed.
+    pub fn holds_messages(&self) -> bool {
+        self.context.presence == Presence::Present
+            && self.channels.iter().any(|it| it.consumers.holds_messages())
     }
 
     pub fn wants_client_input(&self) -> bool {
-        self.channels.backlog < MAX_BACKLOG || self.closing.is_some()
-    }
-
-    /// Once it is over: whether the home connection is open, with nothing left on it.
-    pub fn leaves_home_clean(&self) -> bool {
-        self.is_parking && !self.closing.as_ref().is_some_and(Closing::has_reason)
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.closing.as_ref().is_some_and(Closing::is_answered)
+        let is_settling = self.dismissal.as_ref().is_some_and(|it| it.step == Step::Settling);
+        self.closing.is_some() || (self.channels.backlog < MAX_BACKLOG && !self.awaits_broker && !is_settling)
     }
 }

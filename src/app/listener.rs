@@ -11,6 +11,7 @@ use tokio_util::task::TaskTracker;
 use crate::admin::Admin;
 use crate::insight::{Counted, Protocol};
 use crate::net::tls::{self, Stream};
+use crate::panics::restarting;
 use crate::publish::Hub;
 
 const BACKLOG: u32 = 4096;
@@ -61,6 +62,16 @@ impl Listener {
         clients: TaskTracker,
         serve: fn(Arc<Hub>, Stream, SocketAddr) -> F,
     ) {
+        restarting(|| self.accept_clients(&hub, protocol, &clients, serve)).await;
+    }
+
+    async fn accept_clients<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        hub: &Arc<Hub>,
+        protocol: Protocol,
+        clients: &TaskTracker,
+        serve: fn(Arc<Hub>, Stream, SocketAddr) -> F,
+    ) {
         let open = hub.insight.health.connections(protocol);
         let mut was_full = false;
         loop {
@@ -76,11 +87,12 @@ impl Listener {
                         Protocol::Amqp => tls.amqp.clone(),
                         Protocol::Http => tls.http.clone(),
                     });
-                    match Box::pin(tls::accept(stream, config)).await {
-                        Ok(stream) => serve(hub, stream, peer).await,
-                        Err(error) => {
+                    match Box::pin(hub.unless_closing(tls::accept(stream, config))).await {
+                        Some(Ok(stream)) => serve(hub, stream, peer).await,
+                        Some(Err(error)) => {
                             tracing::debug!(%peer, cause = error.to_string(), "TLS handshake failed")
                         }
+                        None => {}
                     }
                     drop(counted);
                 });
@@ -93,11 +105,12 @@ impl Listener {
 
     pub async fn serve_admin(self, admin: Arc<Admin>) {
         let open = TaskTracker::new();
-        loop {
+        let accept_all = async || loop {
             let (stream, peer) = self.accept().await;
             if open.len() < MAX_ADMIN_CONNECTIONS {
                 open.spawn(admin.clone().serve(Box::new(stream), peer.ip()));
             }
-        }
+        };
+        restarting(|| accept_all()).await;
     }
 }

@@ -10,6 +10,7 @@ use tokio::task::spawn_blocking;
 
 use crate::admin::ReloadRequest;
 use crate::config::{Config, Diagnostics, Sources};
+use crate::panics;
 use crate::policy::Snapshot;
 use crate::publish::Hub;
 
@@ -71,27 +72,36 @@ pub async fn keep_current(
             () = tokio::time::sleep(POLL) => (false, None),
         };
         let step = spawn_blocking(move || {
-            if reloader.retired.extract_if(.., |snapshot| Arc::strong_count(snapshot) == 1).count() > 0 {
-                give_memory_back();
-            }
-            if is_forced || reloader.file.has_changed() {
-                let result = reloader.reload();
-                request.map(|request| request.send(result));
+            if let Some((result, request)) = reloader.step(is_forced).zip(request) {
+                let _caller_may_have_gone = request.send(result);
             }
             reloader
         });
+        // The step fails only when the runtime shuts down.
         let Ok(back) = step.await else { return };
         reloader = back;
     }
 }
 
 impl Reloader {
-    fn reload(&mut self) -> Result<(), String> {
-        let loaded = self.file.load().map_err(|error| error.to_string());
-        let snapshot = loaded.inspect_err(|cause| {
+    /// `None` if there was no reason to reload.
+    fn step(&mut self, is_forced: bool) -> Option<Result<(), String>> {
+        let step = || {
+            if self.retired.extract_if(.., |snapshot| Arc::strong_count(snapshot) == 1).count() > 0 {
+                give_memory_back();
+            }
+            (is_forced || self.file.has_changed()).then(|| self.reload())
+        };
+        let result =
+            panics::survive(step).unwrap_or_else(|| Some(Err("keyway met a bug of its own".into())))?;
+        Some(result.inspect_err(|cause| {
             tracing::error!(cause, "reload failed; the old rules stand");
             self.hub.insight.health.note_reload(Some(cause.clone()));
-        })?;
+        }))
+    }
+
+    fn reload(&mut self) -> Result<(), String> {
+        let snapshot = self.file.load().map_err(|error| error.to_string())?;
         let addresses = |rules: &Snapshot| [rules.listen.amqp, rules.listen.http, rules.listen.admin];
         if addresses(&snapshot) != addresses(&self.hub.rules()) {
             tracing::warn!("the addresses under [listen] take effect at the next start");
@@ -100,5 +110,28 @@ impl Reloader {
         self.retired.push(self.hub.swap(snapshot));
         tracing::info!("rules reloaded");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::insight::Insight;
+    use crate::testing::{compile, panicking_once_at};
+
+    #[test]
+    fn a_panic_is_a_failed_reload_and_the_next_one_works() {
+        let rules = "upstreams.dry.urls = ['stdout:']\ntenants.acme.unrestricted = true\n";
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("{rules}listen.amqp = '127.0.0.1:1'")).unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let _entered = runtime.enter();
+        let hub = Hub::start(compile(rules).unwrap(), Insight::start().unwrap());
+        let file = RulesFile::new(file.path().into());
+        let mut reloader = Reloader { file, hub: hub.clone(), retired: Vec::new() };
+        let _logging = panicking_once_at("take effect at the next start");
+        assert_eq!(reloader.step(true), Some(Err("keyway met a bug of its own".into())));
+        assert!(hub.insight.health.last_reload().error.is_some());
+        assert_eq!(reloader.step(true), Some(Ok(())));
     }
 }

@@ -17,6 +17,7 @@ use arbitrary::Unstructured;
 use tokio::runtime::Runtime;
 
 use crate::amqp::context::{Pause, Wires};
+use crate::amqp::dismissal::{Cause, Input};
 use crate::amqp::session::Session;
 use crate::config::{Config, Endpoint};
 use crate::insight::Insight;
@@ -28,7 +29,7 @@ use crate::wire::method::{Close, Code};
 use broker::Broker;
 use client::Client;
 use record::{Record, serial_of};
-use script::{CHANNELS, Event, Pick, Rare, Setup, Step};
+use script::{BrokerEvent, CHANNELS, Event, Pick, Rare, Setup, Step};
 
 pub use record::Reached;
 
@@ -114,6 +115,8 @@ struct Run {
     allows_noise: bool,
     has_client: bool,
     is_paused: bool,
+    /// Whether something has happened that can cost a client what it wrote.
+    is_disturbed: bool,
 }
 
 impl Run {
@@ -132,6 +135,7 @@ impl Run {
             allows_noise: setup.noise.below(4) == 3,
             has_client: true,
             is_paused: false,
+            is_disturbed: false,
         }
     }
 
@@ -140,7 +144,10 @@ impl Run {
             Event::Publish(publishing) => self.client.publish(channel, publishing, &mut self.record),
             Event::Continue => self.client.send_frames(channel, 1),
             Event::Request(request) => self.client.request(channel, &request),
-            Event::Broker(event) => self.broker.act(channel, &event, &mut self.record),
+            Event::Broker(event) => {
+                self.is_disturbed |= matches!(event, BrokerEvent::CloseChannel | BrokerEvent::Block(_));
+                self.broker.act(channel, &event, &mut self.record);
+            }
             Event::LinkAnswer { parcel, answer } => self.answer_parcel(parcel, answer),
             Event::Tick { seconds } => {
                 self.now += Duration::from_secs(seconds.below(8) as u64);
@@ -152,6 +159,7 @@ impl Run {
     }
 
     fn rare_event(&mut self, event: Rare, channel: u16) {
+        self.is_disturbed |= !matches!(event, Rare::Burst(_) | Rare::Reload(_) | Rare::Shutdown);
         match event {
             Rare::Burst(publishing) if self.record.fates.len() < BURST => {
                 (0..BURST).for_each(|_| self.client.publish(channel, publishing, &mut self.record));
@@ -164,7 +172,7 @@ impl Run {
             }
             Rare::ClientCloses => self.client.close(),
             Rare::BrokerCloses => self.broker.close(),
-            Rare::Shutdown => self.session.close(Close::new(Code::CONNECTION_FORCED, "shutting down")),
+            Rare::Shutdown => self.session.dismiss(Cause::Shutdown),
             Rare::LoseClient => self.lose_client(),
             Rare::LoseBroker => self.session.lose_broker("cut"),
             Rare::ClientNoise(noise) if self.allows_noise => {
@@ -208,10 +216,10 @@ impl Run {
             }
         }
         self.record.reached.link_answers += 1;
-        let Parcel { ticket: Some(ticket), message, attribution, is_optional, .. } = parcel else { return };
+        let Parcel { ticket: Some(ticket), message, on_return, is_optional, .. } = parcel else { return };
         let answer = match failure {
             Some(failure) if !is_optional => Answer::Failed(failure.into()),
-            None if is_routable || attribution.is_none() => Answer::Confirmed,
+            None if is_routable || on_return.is_none() => Answer::Confirmed,
             _ => Answer::Returned(message.into()),
         };
         self.session.handle_answer(ticket, answer);
@@ -235,6 +243,14 @@ impl Run {
             used += taken;
             self.is_paused = matches!(pause, Some(Pause::ForBudget));
             record.reached.budget_pauses += usize::from(self.is_paused);
+        }
+        if session.needs_looks() {
+            let is_read = self.has_client && !self.is_paused && session.wants_client_input();
+            session.handle_look(self.now, Input { is_read, is_drained: is_read && client.sent.is_empty() });
+        }
+        if self.has_client && session.is_cut_off() && client.sent.is_empty() {
+            self.has_client = false;
+            session.lose_client();
         }
         for parcel in session.take_parcels().flat_map(|(_, _, parcels)| parcels) {
             record.check_copy(&parcel.message);
@@ -261,6 +277,13 @@ impl Run {
 
     /// Whatever happened, a connection with willing peers owes nothing in the end, and can be closed.
     fn finish(mut self) -> Reached {
+        if !self.has_client && !self.record.is_noisy() {
+            while self.turn(Pick(0), Pick(0)) {}
+            assert!(
+                !(self.session.has_broker() && self.broker.has_consumers()),
+                "a consumer outlives its client"
+            );
+        }
         self.client.finish_work();
         self.settle();
         if self.record.is_noisy() {
@@ -273,6 +296,9 @@ impl Run {
             }
             self.client.close();
             self.settle();
+            if self.client.is_dismissed && !self.is_disturbed {
+                self.client.check_dismissal(&mut self.record);
+            }
             assert!(
                 !self.session.leaves_home_clean() || self.broker.is_fit_for_the_pool(),
                 "a used connection is parked"

@@ -6,10 +6,9 @@ use super::frames::written;
 use super::{batch, connection, frames, tables};
 use crate::testing::header_with;
 use crate::wire::address::Address;
-use crate::wire::command::Command;
 use crate::wire::content::ContentHeader;
 use crate::wire::message::{Head, Message};
-use crate::wire::method::{Close, Code, Confirm};
+use crate::wire::method::{self, Close, Code, Confirm, MethodId};
 
 const MUTANTS: usize = 1000;
 
@@ -40,7 +39,7 @@ fn damaged_frames_are_read_as_another_codec_reads_them() {
     let seed = written(|out| {
         Message { head, body: "hello world".into() }.put_publish(out, 1, true, 16);
         Confirm { tag: 7, multiple: true, positive: false }.put(out, 1);
-        Command::exchange_check(b"e").put(out, 2);
+        method::put(out, 2, MethodId::EXCHANGE_DECLARE, b"\0\0\x01e\x06direct\x01\0\0\0\0");
         Close::new(Code::NOT_FOUND, "gone").put(out, 2);
     });
     mutate(frames::check, &seed, 7);
@@ -65,8 +64,9 @@ fn damaged_batches_are_read_as_their_json_says() {
 fn random_conversations_keep_the_guarantees_and_reach_every_part() {
     let mut random = fastrand::Rng::with_seed(5673);
     let mut script = || std::iter::repeat_with(|| random.u8(..)).take(600).collect::<Vec<_>>();
-    let runs: Vec<_> = (0..500).map(|_| connection::check(&script())).collect();
-    let parts: [fn(&connection::Reached) -> usize; 9] = [
+    let count = std::env::var("FUZZ_RUNS").map_or(500, |count| count.parse().unwrap());
+    let runs: Vec<_> = (0..count).map(|_| connection::check(&script())).collect();
+    let parts: [fn(&connection::Reached) -> usize; 10] = [
         |run| run.acks,
         |run| run.nacks,
         |run| run.returns,
@@ -76,6 +76,7 @@ fn random_conversations_keep_the_guarantees_and_reach_every_part() {
         |run| run.channel_errors,
         |run| run.budget_pauses,
         |run| run.clean_closes,
+        |run| run.dismissals,
     ];
     let counts = parts.map(|part| runs.iter().filter(|run| part(run) > 0).count());
     assert!(counts.iter().all(|&count| count >= 5), "{counts:?}");

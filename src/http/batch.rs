@@ -37,7 +37,9 @@ pub(super) async fn publish(
     let options = Options::parse(head.uri.query())?;
     let identity = connection.authenticate(&head.headers, &options.vhost).await?;
     // Asking for the body is what sends `100 Continue`, and that must come before the response.
-    let first = timeout(body::TIMEOUT, body::next_piece(&mut body)).await.map_err(|_| body::too_slow())??;
+    let first = timeout(body::TIMEOUT, body::next_piece(&mut body, &connection.hub))
+        .await
+        .map_err(|_| body::too_slow())??;
     let (results, lines) = results::channel();
     let window = Window {
         connection: connection.clone(),
@@ -73,13 +75,14 @@ struct Window {
 
 impl Batch {
     async fn run(mut self, first: Option<Bytes>, mut body: Incoming) {
+        let hub = self.connection.hub.clone();
         let read = async {
             let mut next = first;
             while let Some(piece) = next {
                 self.take(&piece).await?;
                 next = self
                     .window
-                    .meanwhile(timeout(body::TIMEOUT, body::next_piece(&mut body)))
+                    .meanwhile(timeout(body::TIMEOUT, body::next_piece(&mut body, &hub)))
                     .await
                     .map_err(|_| body::too_slow())??;
             }
@@ -97,7 +100,7 @@ impl Batch {
         if has_unread_input {
             drop(
                 timeout(body::TIMEOUT, async {
-                    while let Ok(Some(_)) = body::next_piece(&mut body).await {}
+                    while let Ok(Some(_)) = body::next_piece(&mut body, &hub).await {}
                 })
                 .await,
             );
@@ -110,9 +113,7 @@ impl Batch {
             return Err(Problem::bad_request("the caller hung up"));
         }
         if self.connection.hub.is_closing() {
-            return Err(Problem::unavailable(
-                "keyway is shutting down; this line and those after it were not sent",
-            ));
+            return Err(Problem::shutting_down());
         }
         timeout(body::TIMEOUT, self.window.results.room())
             .await

@@ -1,6 +1,5 @@
 //! Reading a request's body within the limits.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,7 +8,8 @@ use hyper::StatusCode;
 use hyper::body::{Body, Incoming};
 
 use super::Problem;
-use crate::upstream::{Budget, Charge};
+use crate::publish::Hub;
+use crate::upstream::Charge;
 
 /// For a whole body, or for each piece of a batch.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,22 +31,18 @@ pub fn too_slow() -> Problem {
 }
 
 /// `None` at the end of the body.
-pub async fn next_piece(body: &mut Incoming) -> Result<Option<Bytes>, Problem> {
-    let frame = body
-        .frame()
-        .await
+pub async fn next_piece(body: &mut Incoming, hub: &Hub) -> Result<Option<Bytes>, Problem> {
+    let frame = (hub.unless_closing(body.frame()).await)
+        .ok_or_else(Problem::shutting_down)?
         .transpose()
         .map_err(|error| Problem::bad_request(format!("the body broke off: {error}")))?;
     Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }
 
 /// The budget is charged as bytes arrive, so a caller that only announces a body takes none of it.
-pub async fn read_whole(
-    mut body: Incoming,
-    limit: usize,
-    budget: &Arc<Budget>,
-) -> Result<WholeBody, Problem> {
-    let mut whole = WholeBody { size: body.size_hint().lower(), bytes: Vec::new(), charge: budget.charge(0) };
+pub async fn read_whole(mut body: Incoming, limit: usize, hub: &Hub) -> Result<WholeBody, Problem> {
+    let mut whole =
+        WholeBody { size: body.size_hint().lower(), bytes: Vec::new(), charge: hub.budget.charge(0) };
     let reading = async {
         while whole.size <= limit as u64 {
             if !whole.charge.may_grow() {
@@ -55,7 +51,7 @@ pub async fn read_whole(
             if body.is_end_stream() {
                 break;
             }
-            let Some(piece) = next_piece(&mut body).await? else { break };
+            let Some(piece) = next_piece(&mut body, hub).await? else { break };
             whole.charge.grow(piece.len());
             whole.bytes.extend_from_slice(&piece);
             whole.size = whole.size.max(whole.bytes.len() as u64);

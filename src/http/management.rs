@@ -97,7 +97,7 @@ async fn try_publish(
     let vhost = Some(percent_decode_str(vhost).decode_utf8_lossy().into_owned());
     let identity = connection.authenticate(&head.headers, &vhost).await?;
     let limit = body::json_limit(identity.snapshot.limits.max_http_body());
-    let WholeBody { size, bytes, charge } = body::read_whole(body, limit, &connection.hub.budget).await?;
+    let WholeBody { size, bytes, charge } = body::read_whole(body, limit, &connection.hub).await?;
     if size > limit as u64 {
         return Err(Problem::too_long(limit).into());
     }

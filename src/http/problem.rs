@@ -68,6 +68,10 @@ impl Problem {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail)
     }
 
+    pub fn shutting_down() -> Self {
+        Self::unavailable("keyway is shutting down; this message and any after it were not sent")
+    }
+
     pub fn buffer_full() -> Self {
         Self::unavailable("keyway holds max_buffered_bytes of messages already")
     }

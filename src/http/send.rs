@@ -14,7 +14,7 @@ use crate::insight::{Insight, Protocol, Tally};
 use crate::key::{KeyBuf, text};
 use crate::policy::Refusal;
 use crate::publish::{Desk, Identity, Merge, Outcome, vet_for_link};
-use crate::upstream::{Answer, Attribution, Budget, Charge, Failure, Parcel, Reply, Ticket};
+use crate::upstream::{Answer, Budget, Charge, Failure, Parcel, Precision, Reply, Ticket};
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::address::{Address, Addresses};
 use crate::wire::content::ContentHeader;
@@ -77,14 +77,14 @@ impl Connection {
             let limit = identity.snapshot.limits.max_http_body();
             let tally = verdict.admit(identity, insight, header, limit).map_err(|refusal| *refusal)?;
             let decision = verdict.decision;
-            let bucket = self.hub.rates.bucket(&identity.caller);
-            (decision.addressed().try_for_each(|(_, to)| vet_for_link(identity, header, to.exchange)))
+            let bucket = self.hub.rates.bucket(identity);
+            (decision.addressed().try_for_each(|(_, to)| vet_for_link(header, to.exchange)))
                 .and_then(|()| bucket.map_or(Ok(()), |bucket| bucket.take().map_err(Refusal::RateLimited)))
                 .map_err(|refusal| *verdict.refuse(identity, insight, refusal))?;
 
-            // A delayed message is returned although it is kept, so by default it is not asked about.
-            let attribution =
-                (mandatory == Some(true) || !header.is_delayed).then(|| Attribution::asked(header, decision));
+            let is_asked = !decision.is_direct_reply(header)
+                && (mandatory == Some(true)
+                    || !identity.snapshot.may_be_delayed(&identity.caller, decision, header));
             charge.grow(decision.deliveries.len() * header.payload.len());
             let mut answers = SmallVec::new();
             let shared = std::iter::repeat_n((body, Arc::new(charge)), decision.deliveries.len());
@@ -96,13 +96,14 @@ impl Connection {
                 let (reply, answer) = oneshot::channel();
                 let parcel = Parcel {
                     message: Message { head, body },
-                    attribution,
+                    on_return: is_asked.then_some(Precision::Body),
+                    impersonates: identity.impersonates(header),
                     is_optional: delivery.is_optional,
                     ticket: Some(Ticket::default()),
                     charge,
                 };
-                let shipment = identity.shipment([Box::new(parcel)].into(), Reply::Once(Some(reply)));
-                self.remembered.lock().links.send(&self.hub, identity, delivery.upstream, shipment);
+                let (parcels, reply) = ([Box::new(parcel)].into(), Reply::Once(Some(reply)));
+                self.remembered.lock().links.send(&self.hub, identity, delivery.upstream, parcels, reply);
                 answers.extend(decision.awaits(delivery, true).then_some(answer));
             }
 
@@ -111,7 +112,7 @@ impl Connection {
                 key_len: decision.key.len(),
                 tally,
                 may_be_unroutable: mandatory == Some(false),
-                merge: Merge::new(answers.len()),
+                merge: Merge::new(answers.len(), decision.deliveries.iter().all(|it| it.is_optional)),
                 answers,
                 full_share,
             })

@@ -30,7 +30,7 @@ pub async fn publish(
         return Err(Problem::bad_request("name an exchange, or `amq.default`"));
     }
     let limit = identity.snapshot.limits.max_http_body();
-    let WholeBody { size, bytes, charge } = read_whole(body, limit, &connection.hub.budget).await?;
+    let WholeBody { size, bytes, charge } = read_whole(body, limit, &connection.hub).await?;
     // With rules that raised the limit meanwhile, a body that was cut short would pass.
     let identity = if size > limit as u64 {
         identity

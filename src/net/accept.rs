@@ -3,7 +3,7 @@
 use amq_protocol::protocol::connection::{AMQPMethod, OpenOk, StartOk, Tune, TuneOk};
 use amq_protocol::types::FieldTable;
 
-use super::{HandshakeError, Socket};
+use super::{HandshakeError, Peer, Socket};
 use crate::wire::frame::{MIN_FRAME_MAX, PROTOCOL_HEADER};
 use crate::wire::handshake;
 use crate::wire::method::{Close, Code};
@@ -21,12 +21,22 @@ pub async fn start(client: &mut Socket, server_properties: FieldTable) -> Result
     client.input.consume(header.len());
     if ![PROTOCOL_HEADER, LEGACY_HEADER].contains(&&header) {
         client.output.tail().extend_from_slice(PROTOCOL_HEADER);
-        return Err(std::io::Error::other("the client does not speak AMQP 0-9-1").into());
+        return Err(HandshakeError::OtherProtocol(protocol_of(header)));
     }
     client.send(AMQPMethod::Start(handshake::start(server_properties)))?;
     match client.receive().await? {
         AMQPMethod::StartOk(start_ok) => Ok(start_ok),
         _ => Err(HandshakeError::unexpected("connection.start-ok")),
+    }
+}
+
+fn protocol_of(header: [u8; 8]) -> &'static str {
+    match header {
+        [b'A', b'M', b'Q', b'P', _, 1, 0, 0] => "AMQP 1.0",
+        [b'A', b'M', b'Q', b'P', ..] => "another version of AMQP",
+        [22, 3, ..] => "TLS",
+        [b'A'..=b'Z', b'A'..=b'Z', b'A'..=b'Z', ..] if header.contains(&b' ') => "HTTP",
+        _ => "something else",
     }
 }
 
@@ -47,7 +57,7 @@ pub async fn tune(client: &mut Socket, offer: &Tune) -> Result<(TuneOk, String),
         );
         return Err(HandshakeError::Refused(Close::new(Code::NOT_ALLOWED, text)));
     }
-    client.start_heartbeats(tune.heartbeat);
+    client.start_heartbeats(tune.heartbeat, Peer::Client);
     match client.receive().await? {
         AMQPMethod::Open(open) => Ok((tune, open.virtual_host.into())),
         _ => Err(HandshakeError::unexpected("connection.open")),

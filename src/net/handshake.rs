@@ -23,6 +23,8 @@ pub enum HandshakeError {
     /// The peer must be turned away, with this reason.
     #[error("{0}")]
     Refused(Close),
+    #[error("this port takes AMQP 0-9-1, and the client speaks {0}")]
+    OtherProtocol(&'static str),
 }
 
 impl HandshakeError {

@@ -9,10 +9,18 @@ const STALL_LIMIT: Duration = Duration::from_secs(60);
 pub enum Beat {
     Nothing,
     Send,
-    /// The peer has said nothing for two intervals.
+    /// The peer has said nothing for too many intervals.
     Silent,
     /// The peer has taken none of the bytes that wait for it for a minute.
     Stalled,
+}
+
+/// Who is at the other end. The number is how many intervals it may be silent for.
+#[derive(Debug, Clone, Copy)]
+pub enum Peer {
+    Broker = 2,
+    /// RabbitMQ drops a client after two to three, so none that it would keep is dropped here.
+    Client = 3,
 }
 
 /// What happened on a socket since the last tick.
@@ -26,6 +34,7 @@ pub struct Activity {
 #[derive(Debug)]
 pub struct Pulse {
     interval: Option<Duration>,
+    peer: Peer,
     heard: Instant,
     wrote: Instant,
     drained: Instant,
@@ -33,9 +42,13 @@ pub struct Pulse {
 
 impl Pulse {
     /// Zero seconds turn heartbeats off.
-    pub fn new(seconds: u16, now: Instant) -> Self {
+    pub fn new(seconds: u16, peer: Peer, now: Instant) -> Self {
         let interval = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
-        Self { interval, heard: now, wrote: now, drained: now }
+        Self { interval, peer, heard: now, wrote: now, drained: now }
+    }
+
+    pub fn stop(&mut self) {
+        self.interval = None;
     }
 
     /// How often [`Pulse::tick`] must be called, at least.
@@ -54,7 +67,7 @@ impl Pulse {
             self.drained = now;
         }
         match self.interval {
-            Some(interval) if now - self.heard > 2 * interval => Beat::Silent,
+            Some(interval) if now - self.heard > self.peer as u32 * interval => Beat::Silent,
             _ if now - self.drained > STALL_LIMIT => Beat::Stalled,
             // A write is seen up to a period late, so this keeps the gaps under three quarters of the interval.
             Some(interval) if !activity.has_backlog && now - self.wrote >= interval / 4 => Beat::Send,
@@ -68,20 +81,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_silence_for_two_intervals_is_fatal() {
+    fn a_broker_may_be_silent_for_two_intervals_and_a_client_for_three() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let (mut pulse, idle) = (Pulse::new(4, start), Activity::default());
-        assert_eq!(pulse.tick(at(1), Activity { heard: true, wrote: true, ..idle }), Beat::Nothing);
-        assert_eq!(pulse.tick(at(9), idle), Beat::Send);
-        assert_eq!(pulse.tick(at(10), idle), Beat::Silent);
+        for (peer, last_allowed) in [(Peer::Broker, 9), (Peer::Client, 13)] {
+            let (mut pulse, idle) = (Pulse::new(4, peer, start), Activity::default());
+            assert_eq!(pulse.tick(at(1), Activity { heard: true, wrote: true, ..idle }), Beat::Nothing);
+            assert_eq!(pulse.tick(at(last_allowed), idle), Beat::Send);
+            assert_eq!(pulse.tick(at(last_allowed + 1), idle), Beat::Silent);
+        }
     }
 
     #[test]
     fn without_heartbeats_only_a_stalled_reader_is_noticed() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let (mut pulse, idle) = (Pulse::new(0, start), Activity::default());
+        let (mut pulse, idle) = (Pulse::new(0, Peer::Client, start), Activity::default());
         assert_eq!(pulse.tick(at(1000), idle), Beat::Nothing);
         assert_eq!(pulse.tick(at(1061), Activity { has_backlog: true, ..idle }), Beat::Stalled);
     }

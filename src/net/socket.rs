@@ -2,21 +2,26 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::BufMut;
-use tokio::io::{AsyncWrite, AsyncWriteExt};
+use futures_util::FutureExt;
+use tokio::io::{AsyncWrite, AsyncWriteExt, Interest, Ready};
+use tokio::net::TcpStream;
+use tokio::task::unconstrained;
 use tokio::time::timeout;
 
 use super::buffer::{Buffer, CAPACITY};
-use super::pulse::{Activity, Beat, Pulse};
+use super::pulse::{Activity, Beat, Peer, Pulse};
 use super::tls::Stream;
 use crate::wire::frame;
 
 /// How long a closing peer is waited for.
 pub(super) const LINGER: Duration = Duration::from_secs(3);
+/// With less than this unread, a peer has had room to send all that it has written.
+const FULL_WINDOW: usize = 32 << 10;
 
 pub struct Socket {
     stream: Stream,
@@ -33,7 +38,7 @@ impl Socket {
             input: Buffer::default(),
             output: Buffer::default(),
             activity: Activity::default(),
-            pulse: Pulse::new(0, Instant::now()),
+            pulse: Pulse::new(0, Peer::Client, Instant::now()),
         }
     }
 
@@ -66,6 +71,38 @@ impl Socket {
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 
+    /// Reads all that has arrived, up to about `limit` bytes. True if the peer may have been waiting to send more.
+    pub fn fill_available(&mut self, cx: &mut Context<'_>, limit: usize) -> bool {
+        let before = self.input.pending().len();
+        let fill = unconstrained(poll_fn(|cx| {
+            while self.input.pending().len() - before < limit {
+                ready!(self.poll_fill(cx))?;
+            }
+            Poll::Ready(io::Result::Ok(()))
+        }));
+        let is_empty = pin!(fill).poll(cx).is_pending();
+        is_empty && self.input.pending().len() - before >= FULL_WINDOW
+    }
+
+    /// For a peer that is not being read: whether it has closed its side.
+    ///
+    /// Its close may be stuck behind data that it has no room to send. A heartbeat then draws a reset.
+    pub fn has_hung_up(&mut self) -> bool {
+        let Some(tcp) = self.stream.tcp() else { return false };
+        let ready = tcp.ready(Interest::READABLE).now_or_never();
+        let is_full = rustix::io::ioctl_fionread(tcp).is_ok_and(|unread| unread >= FULL_WINDOW as u64);
+        if is_full && self.backlog() == 0 {
+            self.output.tail().extend_from_slice(frame::HEARTBEAT);
+        }
+        ready.is_some_and(|ready| ready.is_err() || ready.is_ok_and(Ready::is_read_closed))
+    }
+
+    /// Ends the connection at once, so that the peer's next write fails.
+    pub fn reset(&mut self) {
+        self.stream.tcp().map(TcpStream::set_zero_linger);
+        self.stream = Box::new(tokio::io::empty());
+    }
+
     pub fn backlog(&self) -> usize {
         self.output.pending().len()
     }
@@ -75,8 +112,13 @@ impl Socket {
         self.backlog() >= CAPACITY
     }
 
-    pub fn start_heartbeats(&mut self, seconds: u16) {
-        self.pulse = Pulse::new(seconds, Instant::now());
+    pub fn start_heartbeats(&mut self, seconds: u16, peer: Peer) {
+        self.pulse = Pulse::new(seconds, peer, Instant::now());
+    }
+
+    /// A peer that takes none of its data is still noticed.
+    pub fn stop_heartbeats(&mut self) {
+        self.pulse.stop();
     }
 
     pub fn tick_period(&self) -> Duration {
@@ -96,6 +138,19 @@ impl Socket {
             self.output.tail().extend_from_slice(frame::HEARTBEAT);
         }
         beat
+    }
+
+    /// Sends heartbeats while `step` takes its time.
+    pub async fn beating_during<T>(&mut self, step: impl Future<Output = T>) -> T {
+        let beat = async {
+            loop {
+                tokio::time::sleep(self.tick_period()).await;
+                self.excuse_silence();
+                self.tick(Instant::now());
+                let _shows_at_the_next_use = self.flush().await;
+            }
+        };
+        tokio::select! { biased; done = step => done, never = beat => never }
     }
 
     pub async fn fill(&mut self) -> io::Result<()> {

@@ -20,6 +20,8 @@ pub struct Ruling {
     pub action: Result<Action, Refusal>,
     /// What grants in report mode would have refused it for.
     pub reported: Option<Refusal>,
+    /// The command with its key as it was sent, if the broker may have that spelling from before the rules did.
+    pub older_spelling: Option<Command>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -39,6 +41,12 @@ impl Snapshot {
     ) -> Ruling {
         spell_out(command, queues.last);
         let mut reported = None;
+        let may_be_older = match command.id {
+            MethodId::QUEUE_UNBIND | MethodId::EXCHANGE_UNBIND => true,
+            MethodId::QUEUE_DECLARE => !command.names[0].is_empty(),
+            _ => false,
+        };
+        let as_sent = may_be_older.then(|| command.clone());
         let action = self.normalize_keys(caller, command).and_then(|()| {
             match Access::new(self, caller, queues.generated, scratch)
                 .map(|mut access| access.permit(command))
@@ -48,7 +56,13 @@ impl Snapshot {
             }
             self.mind_local_exchanges(caller, command)
         });
-        Ruling { action, reported }
+        let mut older_spelling = as_sent.filter(|sent| sent != command && !command.is_passive());
+        // The grants have not seen this spelling, so it must not create a queue.
+        if command.id == MethodId::QUEUE_DECLARE && caller.grants.is_some() && caller.mode() == Mode::Enforce
+        {
+            older_spelling.iter_mut().for_each(Command::make_passive);
+        }
+        Ruling { action, reported, older_spelling }
     }
 
     fn mind_local_exchanges(&self, caller: &Caller, command: &Command) -> Result<Action, Refusal> {

@@ -103,7 +103,7 @@ impl Snapshot {
             entrance.change_to(self, caller, address.exchange, matcher);
         }
         let exchange = entrance.exchange.and_then(|name| self.exchanges.by_id(caller, name));
-        // Brokers before 4.0 return a direct reply although they delivered it.
+        // Brokers before 4.2 return a direct reply although they delivered it.
         decision.watch_returns = exchange.is_none_or(|exchange| exchange.watch_returns)
             && !address.key.starts_with(key::REPLY_ADDRESS);
         let (grants, old_keys) = (&entrance.grants[..], Vec::new());

@@ -38,11 +38,12 @@ pub struct Caller {
 #[error("`{{tenant}}` needs a name that is one plain word which normalizing leaves alone, and `{0}` is not")]
 pub struct UnusableName(String);
 
+/// A tenant's section, before it has a name.
 #[derive(Debug)]
-struct Tenant {
-    home: UpstreamId,
-    vhosts: Option<Arc<[String]>>,
-    secret: Option<Secret>,
+pub struct Tenant {
+    pub home: UpstreamId,
+    pub vhosts: Option<Arc<[String]>>,
+    pub secret: Option<Secret>,
     rate: Option<Rate>,
     grants: Option<GrantTemplates>,
     exchanges: Arc<OwnExchanges>,
@@ -188,9 +189,9 @@ impl Snapshot {
         self.tenants.named.contains_key(name)
     }
 
-    /// The home, the secret and the vhosts of the `"*"` tenant, if there is one.
-    pub fn anyone(&self) -> Option<(UpstreamId, Option<Secret>, Option<&[String]>)> {
-        self.tenants.anyone.as_ref().map(|anyone| (anyone.home, anyone.secret, anyone.vhosts.as_deref()))
+    /// The `"*"` tenant, if there is one.
+    pub fn anyone(&self) -> Option<&Tenant> {
+        self.tenants.anyone.as_ref()
     }
 
     /// For questions about the rules. The name can be left out where they have one tenant.

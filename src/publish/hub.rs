@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::watch;
@@ -10,7 +11,6 @@ use super::Rates;
 use super::throttle::Throttle;
 use crate::insight::Insight;
 use crate::policy::Snapshot;
-use crate::upstream::pool::Pool;
 use crate::upstream::{Brokers, Budget, Links, Probes};
 
 // The stages, in the order they are passed.
@@ -19,6 +19,9 @@ const SERVING: u8 = 0;
 const UNREADY: u8 = 1;
 const CLOSING: u8 = 2;
 
+/// Enough for a peer that is in the middle of sending.
+const PATIENCE_WHILE_CLOSING: Duration = Duration::from_secs(1);
+
 pub struct Hub {
     rules: ArcSwap<Snapshot>,
     stage: AtomicU8,
@@ -26,7 +29,6 @@ pub struct Hub {
     changes: watch::Sender<()>,
     pub insight: Arc<Insight>,
     pub links: Arc<Links>,
-    pub pool: Arc<Pool>,
     pub rates: Arc<Rates>,
     pub throttle: Throttle,
     pub probes: Probes,
@@ -49,7 +51,6 @@ impl Hub {
             links: Links::new(brokers.clone()),
             brokers,
             budget,
-            pool: Pool::start(),
             rates: Arc::default(),
             throttle: Throttle::default(),
             probes,
@@ -109,6 +110,20 @@ impl Hub {
 
     pub async fn closing(&self) {
         drop(self.changes().wait_for(|()| self.is_closing()).await);
+    }
+
+    /// For a wait on a peer, which must not hold a shutdown up. `None` if it is given up for one.
+    pub async fn unless_closing<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let give_up = async {
+            self.closing().await;
+            tokio::time::sleep(PATIENCE_WHILE_CLOSING).await;
+        };
+        // Most waits end at once, and need no more than their own future.
+        tokio::select! {
+            biased;
+            done = wait => Some(done),
+            () = async { Box::pin(give_up).await } => None,
+        }
     }
 
     /// The error says what stands in the way.

@@ -5,8 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use super::token::Token;
 use crate::config::Upstream;
-use crate::policy::{Caller, Delivery, Snapshot, UnusableName, UpstreamId};
-use crate::upstream::{Budget, LinkKey, Parcels, Reply, Share, Shares, Shipment};
+use crate::policy::{Caller, Decision, Delivery, Refusal, Scratch, Snapshot, UnusableName, UpstreamId};
+use crate::upstream::{Budget, LinkKey, Share, Shares};
+use crate::wire::address::Address;
+use crate::wire::content::ContentHeader;
 use crate::wire::handshake::Login;
 use crate::wire::is_short_name;
 
@@ -107,6 +109,30 @@ impl Identity {
         self.caller.secret.is_some()
     }
 
+    /// For a publish that other rules have decided and counted.
+    #[cold]
+    pub fn refusal_of(&self, address: Address<'_>, header: &ContentHeader<'_>) -> Option<Box<Refusal>> {
+        let mut decision = Decision::default();
+        self.snapshot.decide(&self.caller, address, header, &mut Scratch::default(), &mut decision);
+        decision.refusal
+    }
+
+    /// Whether the brokers get the login of a client on another host.
+    pub fn is_remote(&self) -> bool {
+        !self.borrows_logins() && !self.peer.to_canonical().is_loopback()
+    }
+
+    /// Whether `user_id` is its login name, or the one that its own messages show when it consumes them.
+    pub fn is_called(&self, user_id: &[u8]) -> bool {
+        [&self.login, self.login_on(self.caller.home)].iter().any(|login| login.user.as_bytes() == user_id)
+    }
+
+    /// Whether only an impersonator could send `header`, which only the broker can tell.
+    #[inline]
+    pub fn impersonates(&self, header: &ContentHeader<'_>) -> bool {
+        header.user_id.is_some_and(|claimed| !self.is_called(claimed))
+    }
+
     pub fn home(&self) -> &Arc<Upstream> {
         self.snapshot.upstream(self.caller.home)
     }
@@ -122,15 +148,6 @@ impl Identity {
         let is_meant = |asked: &&String| *asked != "/" || !self.borrows_logins() || lists_root();
         let asked = self.vhost.as_ref().filter(|_| upstream == self.caller.home).filter(is_meant);
         asked.unwrap_or(&self.snapshot.upstream(upstream).vhost)
-    }
-
-    pub fn shipment(&self, parcels: Parcels, reply: Reply) -> Shipment {
-        Shipment {
-            caller: self.caller.clone(),
-            timeout: self.snapshot.limits.publish_timeout,
-            reply,
-            parcels,
-        }
     }
 
     /// The share of the budget that a delivery over a link has to wait for, if that is used up.
@@ -149,6 +166,7 @@ impl Identity {
             login: self.login_on(upstream).clone(),
             vhost: self.vhost_on(upstream).to_owned(),
             is_foreign: !self.borrows_logins(),
+            is_remote: self.is_remote(),
         }
     }
 }

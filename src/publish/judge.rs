@@ -231,9 +231,13 @@ impl Verdict<'_> {
             return Err(self.tell(identity, insight, Refusal::clone(refusal)));
         }
         // Under its own login the broker checks this, and knows who may impersonate.
-        if header.user_id.is_some() && identity.borrows_logins() {
-            super::rewrite::check_user(identity, header)
-                .map_err(|refusal| self.refuse(identity, insight, refusal))?;
+        if let Some(claimed) = header.user_id
+            && identity.borrows_logins()
+            && !identity.is_called(claimed)
+        {
+            let refusal =
+                Refusal::ForgedUser { claimed: key::text(claimed), login: identity.login.user.clone() };
+            return Err(self.refuse(identity, insight, refusal));
         }
         if !self.decision.used.is_empty() {
             self.recorder.count_rule_uses(insight, identity.snapshot.generation, &self.decision.used);

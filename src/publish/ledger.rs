@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::rewrite::restore;
 use super::{Merge, Outcome};
 use crate::insight::{Insight, Tally};
 use crate::upstream::{Answer, Charge, Failure, Window};
@@ -17,7 +18,7 @@ pub enum OnReturn {
     Nothing,
     /// The broker's return, which shows the message as it was published.
     AsIs,
-    /// The returned body under the head that the client sent. No body is kept for this.
+    /// The broker's return, with keyway's rewriting undone by the head that the client sent.
     Restore(Box<(Head, Charge)>),
 }
 
@@ -80,6 +81,11 @@ impl Ledger {
         self.open.len()
     }
 
+    /// The number of the first publish that awaits a broker.
+    pub fn oldest(&self) -> Option<u64> {
+        self.open.oldest().map(|(publish, _)| publish)
+    }
+
     pub fn last_number(&self) -> u64 {
         self.open.last_tag()
     }
@@ -93,13 +99,13 @@ impl Ledger {
 
     /// Enters a publish with at least one delivery, and gives its number.
     #[inline(always)]
-    pub fn open(&mut self, deliveries: usize, tally: Tally, on_return: OnReturn) -> u64 {
-        self.open.push(|| Entry { merge: Merge::new(deliveries), tally, on_return })
+    pub fn open(&mut self, merge: Merge, tally: Tally, on_return: OnReturn) -> u64 {
+        self.open.push(|| Entry { merge, tally, on_return })
     }
 
     /// Enters a publish that awaits nothing.
     pub fn open_settled(&mut self) -> u64 {
-        let publish = self.open(0, Tally::default(), OnReturn::Nothing);
+        let publish = self.open(Merge::new(0, false), Tally::default(), OnReturn::Nothing);
         self.open.take(publish);
         self.acks.add(self.tag_of(publish));
         publish
@@ -128,10 +134,18 @@ impl Ledger {
             match std::mem::replace(&mut entry.on_return, OnReturn::Nothing) {
                 OnReturn::Nothing => return,
                 OnReturn::AsIs => {}
-                OnReturn::Restore(kept) => message.head = kept.0,
+                OnReturn::Restore(kept) => message.head = restore(&kept.0, &message.head),
             }
             self.queue_return(message);
         }
+    }
+
+    /// One delivery may have come back, so the publish cannot be acked. It must still be settled.
+    pub fn note_unclear_return(&mut self, publish: u64) {
+        self.open
+            .get_mut(publish)
+            .into_iter()
+            .for_each(|entry| entry.merge.note_failure(Failure::unclear_return().into()));
     }
 
     /// One delivery is over. An error is one that only closing the channel can tell the client.
@@ -214,8 +228,7 @@ impl Ledger {
         self.nacks
             .drain(..)
             .for_each(|tag| Confirm { tag, multiple: false, positive: false }.put(out, channel));
-        let first_gap =
-            self.open.oldest().map(|(publish, _)| publish).into_iter().chain(self.abandoned).min();
+        let first_gap = self.oldest().into_iter().chain(self.abandoned).min();
         let first_gap = first_gap.map_or(u64::MAX, |publish| self.tag_of(publish).unwrap_or(0));
         self.acks.write(first_gap, out, channel);
     }

@@ -1,16 +1,31 @@
 //! The links that one connection has used, so that finding one again takes no lock.
+//!
+//! A new secret or a reload can give the connection another link to the same broker. What it sends then
+//! waits until its parcels on the old one are settled, so that none is overtaken.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+
+use tokio_util::task::TaskTracker;
 
 use super::{Hub, Identity};
 use crate::policy::UpstreamId;
-use crate::upstream::{Failure, Link, Shipment};
+use crate::upstream::{Failure, Link, Parcels, Reply, Shipment};
 
 #[derive(Default)]
 pub struct LinkCache {
     /// Whom the links are for. It is weak so as not to keep old rules alive.
-    owner: std::sync::Weak<Identity>,
-    links: Vec<(UpstreamId, Link)>,
+    owner: Weak<Identity>,
+    links: Vec<(UpstreamId, Used)>,
+    /// Those of earlier owners that still had parcels out.
+    earlier: Vec<Used>,
+}
+
+struct Used {
+    /// The tenant, the upstream and the vhost. Order is kept for each.
+    way: [String; 3],
+    link: Link,
+    /// It has a token out for each of this connection's shipments.
+    unsettled: TaskTracker,
 }
 
 impl LinkCache {
@@ -20,19 +35,57 @@ impl LinkCache {
         identity: &Arc<Identity>,
         upstream: UpstreamId,
     ) -> Result<&Link, Failure> {
-        if self.owner.as_ptr() != Arc::as_ptr(identity) {
-            *self = Self { owner: Arc::downgrade(identity), links: Vec::new() };
-        }
-        Ok(match self.links.iter().position(|known| known.0 == upstream) {
-            Some(index) => &self.links[index].1,
-            None => &self.links.push_mut((upstream, hub.links.get(identity.link_key(upstream))?)).1,
-        })
+        Ok(&self.find(hub, identity, upstream)?.link)
     }
 
-    pub fn send(&mut self, hub: &Hub, identity: &Arc<Identity>, upstream: UpstreamId, shipment: Shipment) {
-        match self.get(hub, identity, upstream) {
-            Ok(link) => link.send(shipment),
-            Err(failure) => shipment.fail(&failure),
+    pub fn send(
+        &mut self,
+        hub: &Hub,
+        identity: &Arc<Identity>,
+        upstream: UpstreamId,
+        parcels: Parcels,
+        reply: Reply,
+    ) {
+        let shipment = |unsettled: &TaskTracker| Shipment {
+            caller: identity.caller.clone(),
+            timeout: identity.snapshot.limits.publish_timeout,
+            unsettled: unsettled.token(),
+            reply,
+            parcels,
+        };
+        match self.find(hub, identity, upstream) {
+            Ok(used) => used.link.send(shipment(&used.unsettled)),
+            Err(failure) => shipment(&TaskTracker::new()).fail(&failure),
         }
+    }
+
+    fn find(&mut self, hub: &Hub, identity: &Arc<Identity>, upstream: UpstreamId) -> Result<&Used, Failure> {
+        if self.owner.as_ptr() != Arc::as_ptr(identity) {
+            self.owner = Arc::downgrade(identity);
+            self.earlier.extend(self.links.drain(..).map(|(_, used)| used));
+            self.earlier.retain(|used| !used.unsettled.is_empty());
+        }
+        if let Some(index) = self.links.iter().position(|known| known.0 == upstream) {
+            return Ok(&self.links[index].1);
+        }
+        let key = identity.link_key(upstream);
+        let way = [&identity.caller.name, &key.upstream.name, &key.vhost].map(String::clone);
+        let (link, unsettled) = (hub.links.get(key)?, TaskTracker::new());
+        let earlier = self.earlier.iter().position(|used| used.way == way);
+        let used = match earlier.map(|index| self.earlier.swap_remove(index)) {
+            None => Used { way, link, unsettled },
+            Some(earlier) if earlier.link.is_same(&link) => earlier,
+            Some(earlier) => {
+                // The token makes a third link wait for the first too.
+                let token = unsettled.token();
+                let link = link.after(async move {
+                    earlier.unsettled.close();
+                    earlier.unsettled.wait().await;
+                    drop(token);
+                });
+                Used { way, link, unsettled }
+            }
+        };
+        Ok(&self.links.push_mut((upstream, used)).1)
     }
 }

@@ -8,14 +8,15 @@ use governor::clock::Clock;
 use governor::{DefaultDirectRateLimiter, Quota};
 use parking_lot::Mutex;
 
+use super::Identity;
 use crate::config::schema::Rate;
-use crate::policy::Caller;
 
 /// Past so many, the buckets that no connection holds are forgotten.
 const MOST_IDLE_BUCKETS: usize = 65_536;
 
+/// Each bucket with the newest generation of the rules that has asked for it.
 #[derive(Default)]
-pub struct Rates(Mutex<HashMap<String, Arc<Bucket>>>);
+pub struct Rates(Mutex<HashMap<String, (u64, Arc<Bucket>)>>);
 
 pub struct Bucket {
     rate: Rate,
@@ -24,18 +25,23 @@ pub struct Bucket {
 
 impl Rates {
     /// `None` for a tenant with no limit.
-    pub fn bucket(&self, caller: &Caller) -> Option<Arc<Bucket>> {
+    pub fn bucket(&self, identity: &Identity) -> Option<Arc<Bucket>> {
+        let (caller, generation) = (&identity.caller, identity.snapshot.generation);
         let rate = caller.rate?;
         let mut buckets = self.0.lock();
-        if let Some(bucket) = buckets.get(&caller.name).filter(|bucket| bucket.rate == rate) {
+        // A client that is still on older rules must not put their bucket back, or the tenant would have two.
+        if let Some((newest, bucket)) = buckets.get_mut(&caller.name)
+            && (bucket.rate == rate || *newest > generation)
+        {
+            *newest = generation.max(*newest);
             return Some(bucket.clone());
         }
         if buckets.len() >= MOST_IDLE_BUCKETS {
-            buckets.retain(|_, bucket| Arc::strong_count(bucket) > 1);
+            buckets.retain(|_, (_, bucket)| Arc::strong_count(bucket) > 1);
         }
         let quota = Quota::per_second(rate.per_second).allow_burst(rate.burst.unwrap_or(rate.per_second));
         let bucket = Arc::new(Bucket { rate, limiter: DefaultDirectRateLimiter::direct(quota) });
-        buckets.insert(caller.name.clone(), bucket.clone());
+        buckets.insert(caller.name.clone(), (generation, bucket.clone()));
         Some(bucket)
     }
 }
@@ -44,5 +50,24 @@ impl Bucket {
     /// Takes one publish's worth, or says how long that will take to come in.
     pub fn take(&self) -> Result<(), Duration> {
         self.limiter.check().map_err(|until| until.wait_time_from(self.limiter.clock().now()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::compile;
+    use crate::wire::handshake::Login;
+
+    #[test]
+    fn a_client_on_older_rules_shares_the_newer_bucket() {
+        let [old, new] = [5, 7].map(|rate| {
+            let rules = format!("upstreams.a.urls = ['stdout:']\ntenants.acme.rate.per_second = {rate}");
+            let login = Login::new(b"acme", b"").unwrap();
+            Identity::admit(compile(&rules).unwrap().into(), login, [127, 0, 0, 1].into()).unwrap()
+        });
+        let rates = Rates::default();
+        let [first, second, third] = [&new, &old, &new].map(|identity| rates.bucket(identity).unwrap());
+        assert!(Arc::ptr_eq(&first, &second) && Arc::ptr_eq(&first, &third));
     }
 }

@@ -1,14 +1,11 @@
-//! The content header of each delivery, and the checks that keep a shared link alive.
+//! The content header of each delivery, and of its return.
 
 use super::Identity;
-use crate::key::text;
-use crate::policy::{Delivery, Refusal};
+use crate::policy::Delivery;
 use crate::wire::address::Address;
 use crate::wire::content::{BCC, CC, ContentHeader, ORIGINAL_EXCHANGE, ORIGINAL_KEY, Property};
+use crate::wire::message::Head;
 use crate::wire::table::{self, Value};
-
-/// Ten years, as in RabbitMQ.
-const MAX_EXPIRATION_MILLIS: i64 = 315_360_000_000;
 
 #[derive(Default)]
 pub struct Rewriter {
@@ -96,46 +93,25 @@ fn rewrite_table(out: &mut Vec<u8>, published: Address<'_>, header: &ContentHead
     }
 }
 
-#[inline]
-pub(super) fn check_user(identity: &Identity, header: &ContentHeader<'_>) -> Result<(), Refusal> {
-    match header.user_id {
-        Some(claimed) if claimed != identity.login.user.as_bytes() => {
-            Err(Refusal::ForgedUser { claimed: text(claimed), login: identity.login.user.clone() })
-        }
-        _ => Ok(()),
+/// Undoes the rewriting in a message that came back, and keeps what the broker did to it.
+///
+/// Only the parts in an [`Origin`](crate::upstream::Origin) are taken from `published`, so the result is the
+/// same for every publish that the return could be taken for.
+pub fn restore(published: &Head, returned: &Head) -> Head {
+    let [Ok(sent), Ok(back)] = [published, returned].map(|head| ContentHeader::parse(head.header())) else {
+        return returned.clone();
+    };
+    let is_rewritten = |name: &[u8]| matches!(name, CC | ORIGINAL_KEY | ORIGINAL_EXCHANGE);
+    let kept = back.headers.entries().filter(|(name, _)| !is_rewritten(name) && *name != BCC);
+    let (mut headers, mut payload) = (Vec::new(), Vec::new());
+    kept.chain(sent.headers.entries().filter(|(name, _)| is_rewritten(name)))
+        .for_each(|(name, value)| table::put_entry(&mut headers, name, value));
+    let mut properties = back.properties();
+    properties.set(Property::Headers, &headers);
+    if headers.is_empty() && sent.property(Property::Headers).is_none() {
+        properties.unset(Property::Headers);
     }
-}
-
-/// Refuses what the broker would close a channel or a connection over, since others share those on a link.
-pub fn vet_for_link(identity: &Identity, header: &ContentHeader<'_>, exchange: &[u8]) -> Result<(), Refusal> {
-    check_user(identity, header)?;
-    if let Some(expiration) = header.property(Property::Expiration) {
-        let millis = str::from_utf8(expiration).ok().and_then(|text| text.parse::<i64>().ok());
-        if !millis.is_some_and(|millis| (0..=MAX_EXPIRATION_MILLIS).contains(&millis)) {
-            return Err(Refusal::Expiration(text(expiration)));
-        }
-    }
-    if header.property(Property::ReplyTo) == Some(crate::key::REPLY_QUEUE) {
-        return Err(Refusal::Unsupported(
-            "direct reply-to works only over AMQP, and only on the home broker",
-        ));
-    }
-    // On its way into a stream the broker converts a message, and drops the connection if these do not convert.
-    let mut is_unconvertible = header.property(Property::Type) == Some(b"amqp-1.0");
-    for (name, value) in header.headers.entries() {
-        value.validate_as_entry().map_err(|error| Refusal::Invalid(error.to_string()))?;
-        is_unconvertible |= name.starts_with(b"x-amqp-1.0-")
-            || (name == b"x-stream-filter-value" && value.as_string().is_none());
-    }
-    if is_unconvertible {
-        return Err(Refusal::Unsupported(
-            "a wrapped AMQP 1.0 message, or an x-stream-filter-value that is not text, can only go to the home broker over AMQP",
-        ));
-    }
-    // The broker strips line breaks from a name that it is asked about, and drops the connection over bad UTF-8.
-    let can_exist = |name: &str| !name.contains(['\r', '\n']);
-    if !str::from_utf8(exchange).is_ok_and(can_exist) {
-        return Err(Refusal::NoExchange(text(exchange)));
-    }
-    Ok(())
+    sent.user_id.into_iter().for_each(|user| properties.set(Property::UserId, user));
+    properties.put(&mut payload, back.body_size);
+    Head::new(published.address().parts(), &payload)
 }

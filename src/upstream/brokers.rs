@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Budget, Shares, Suspects, Topologies};
+use super::pool::Pool;
+use super::{Budget, Contacts, Shares, Suspects, Topologies};
 use crate::insight::Insight;
 
 pub struct Brokers {
@@ -10,12 +11,15 @@ pub struct Brokers {
     pub suspects: Arc<Suspects>,
     pub topologies: Topologies,
     pub shares: Shares,
+    pub contacts: Contacts,
+    pub pool: Arc<Pool>,
 }
 
 impl Brokers {
     pub fn new(insight: Arc<Insight>, budget: Arc<Budget>) -> Arc<Self> {
         let suspects = Arc::<Suspects>::default();
         let topologies = Topologies::new(insight.clone(), suspects.clone());
-        Arc::new(Self { insight, suspects, topologies, shares: Shares::new(budget) })
+        let (shares, contacts) = (Shares::new(budget), Contacts::default());
+        Arc::new(Self { insight, suspects, topologies, shares, contacts, pool: Pool::start() })
     }
 }

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::budget::OVERHEAD;
-use super::{Attribution, Charge};
+use super::{Charge, Precision};
 use crate::policy::Caller;
 use crate::wire::message::Message;
-use crate::wire::method::Close;
+use crate::wire::method::{Close, Code};
 
 pub type Parcels = SmallVec<[Box<Parcel>; 1]>;
 pub type Answers = SmallVec<[(Ticket, Answer); 1]>;
@@ -23,14 +24,18 @@ pub struct Shipment {
     pub timeout: Duration,
     pub reply: Reply,
     pub parcels: Parcels,
+    /// Held until every parcel is settled, for a publisher whose next ones may take another link.
+    pub unsettled: TaskTrackerToken,
 }
 
 /// One copy of a message, on its way over a link.
 #[derive(Debug)]
 pub struct Parcel {
     pub message: Message,
-    /// `None` if it is not mandatory.
-    pub attribution: Option<Attribution>,
+    /// How its return is recognized. `None` if it is not mandatory.
+    pub on_return: Option<Precision>,
+    /// Whether its `user_id` is not its login's, so that the broker may well refuse it.
+    pub impersonates: bool,
     /// An optional copy has a buffer of its own, and its failure is nobody's error.
     pub is_optional: bool,
     /// `None` if nobody waits for its answer.
@@ -42,10 +47,14 @@ pub struct Parcel {
 #[derive(Debug)]
 pub enum Reply {
     /// For an AMQP connection. No more answers can wait there than it has parcels out.
-    Stream(mpsc::UnboundedSender<Answers>),
+    Stream { sender: mpsc::UnboundedSender<Result<Answers, LinkBroke>>, owed: usize },
     /// For a shipment of one parcel.
     Once(Option<oneshot::Sender<Answer>>),
 }
+
+/// Some parcels will get no answer, because their link's task panicked.
+#[derive(Debug)]
+pub struct LinkBroke;
 
 /// Which publish of which channel an answer is for.
 #[derive(Debug, Clone, Copy, Default)]
@@ -82,6 +91,12 @@ pub enum Failure {
     Login(Close),
 }
 
+impl Failure {
+    pub fn unclear_return() -> Self {
+        Self::Unknown("the broker returned a message that it had changed past recognizing".into())
+    }
+}
+
 impl Shipment {
     /// Takes out and fails the parcels for which `is_unwanted` holds.
     pub fn fail_some(
@@ -100,9 +115,17 @@ impl Shipment {
 }
 
 impl Parcel {
-    /// To a publisher who waits for optional copies, one that failed is one that no queue has.
+    /// An optional copy never closes its publisher's channel. A missing exchange just routes it nowhere.
     pub(super) fn failed(self, failure: Failure) -> Answer {
-        if self.is_optional { Answer::Returned(self.message.into()) } else { Answer::Failed(failure.into()) }
+        match failure {
+            Failure::Refused(close) if self.is_optional && close.is(Code::NOT_FOUND) => {
+                Answer::Returned(self.message.into())
+            }
+            Failure::Refused(close) | Failure::Login(close) if self.is_optional => {
+                Answer::Failed(Failure::Unavailable(close.text).into())
+            }
+            failure => Answer::Failed(failure.into()),
+        }
     }
 
     #[inline]
@@ -112,14 +135,29 @@ impl Parcel {
 }
 
 impl Reply {
+    pub fn stream(sender: mpsc::UnboundedSender<Result<Answers, LinkBroke>>, parcels: &Parcels) -> Self {
+        Self::Stream { sender, owed: parcels.iter().filter(|parcel| parcel.ticket.is_some()).count() }
+    }
+
     pub(super) fn send(&mut self, mut answers: Answers) {
         // The publisher may have gone; the message was delivered all the same.
         match self {
             _ if answers.is_empty() => {}
-            Self::Stream(sender) => drop(sender.send(answers)),
+            Self::Stream { sender, owed } => {
+                *owed -= answers.len();
+                drop(sender.send(Ok(answers)));
+            }
             Self::Once(sender) => {
                 drop(sender.take().zip(answers.pop()).map(|(to, answer)| to.send(answer.1)))
             }
+        }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if let Self::Stream { sender, owed: 1.. } = self {
+            drop(sender.send(Err(LinkBroke)));
         }
     }
 }

@@ -1,216 +1,168 @@
-//! Opening a connection to a broker, for a client, a link or a probe.
+//! Opening a connection to an upstream, for a client, a link or a probe: on the first node that will have it.
 
-use std::fmt::Display;
-use std::io;
+mod handshake;
+mod nodes;
+
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use amq_protocol::protocol::connection::{AMQPMethod, Open, Tune, TuneOk};
-use amq_protocol::types::{FieldTable, ShortString};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
+use amq_protocol::protocol::connection::Tune;
+use amq_protocol::types::{FieldTable, LongString};
 
-use super::{Suspects, stdout};
+use super::{Brokers, Contact};
 use crate::config::{Endpoint, Upstream};
-use crate::net::{HandshakeError, Socket, tls};
-use crate::wire::frame::{MAX_FRAME_MAX, MIN_FRAME_MAX, PROTOCOL_HEADER};
-use crate::wire::handshake::{self, Login};
-use crate::wire::method::{Close, Code};
+use crate::net::Socket;
+use crate::wire::handshake::{Login, own_properties};
+use crate::wire::method::Close;
+use handshake::Setback;
+use nodes::Nodes;
 
-/// For each address, until the broker's first words.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
-/// For each later step. RabbitMQ takes three seconds to turn some things down.
-const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+pub use handshake::{Greeted, LoggedIn};
+pub use nodes::stays_open;
+
+/// A broker counts a closed connection for a moment longer. These are the waits for it to stop.
+const WAITS_FOR_ROOM: [u64; 4] = [25, 100, 250, 500];
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
-    /// The broker's own words.
+    /// The login or its vhost is turned down, in the broker's own words.
     #[error("{0}")]
     Refused(Close),
+    /// The handshake is one that the broker hangs up on, whoever's login it has.
+    #[error("{0}")]
+    Unacceptable(Close),
+    /// The login is good, but a limit on connections is reached.
+    #[error("{0}")]
+    Full(Close),
     #[error("{0}")]
     Unreachable(String),
 }
 
-/// A connection in the middle of its handshake.
-struct Line {
-    socket: Socket,
-    endpoint: Endpoint,
-    suspects: Arc<Suspects>,
+/// What a connection's owner chooses once the broker has offered its limits.
+#[derive(Clone, PartialEq)]
+pub struct Choice {
+    pub channel_max: u16,
+    pub frame_max: u32,
+    pub vhost: String,
 }
 
-/// A broker that has introduced itself.
-pub struct Greeted {
-    line: Line,
-    pub server_properties: FieldTable,
+impl Choice {
+    pub fn as_offered(offer: &Tune, vhost: &str) -> Self {
+        Self { channel_max: offer.channel_max, frame_max: offer.frame_max, vhost: vhost.into() }
+    }
 }
 
-/// A broker that has accepted the login.
-pub struct LoggedIn {
-    line: Line,
-    /// The broker's limits, with none left open.
+pub struct Dial<'a> {
+    nodes: Nodes<'a>,
+    login: &'a Login,
+    properties: FieldTable,
+    contact: Arc<Contact>,
+    /// The refusal of a node that has all the connections that it takes.
+    full: Option<Close>,
+}
+
+pub struct Opened {
+    pub socket: Socket,
+    pub endpoint: Endpoint,
+    /// The broker's limits.
     pub offer: Tune,
-    pub since: Instant,
+    /// When the broker was sent the login that it accepted.
+    pub logged_in: std::time::Instant,
+    /// To be kept for as long as the socket.
+    pub contact: Arc<Contact>,
 }
 
-/// The first endpoint that answers.
-pub async fn greet(upstream: &Upstream, suspects: &Arc<Suspects>) -> Result<Greeted, DialError> {
-    let mut failures = Vec::new();
-    for endpoint in suspects.put_last(&upstream.endpoints, Instant::now()) {
-        let greeted = greet_endpoint(upstream, endpoint, suspects).await;
-        update_suspects(endpoint, &greeted, suspects);
-        match greeted {
-            Ok((socket, server_properties)) => {
-                let line = Line { socket, endpoint: endpoint.clone(), suspects: suspects.clone() };
-                return Ok(Greeted { line, server_properties });
+/// The first node that introduces itself.
+pub async fn greet(upstream: &Upstream, brokers: &Brokers) -> Result<Greeted, DialError> {
+    let mut nodes = Nodes::new(upstream, &brokers.suspects, false);
+    nodes.greet_next().await.ok_or_else(|| nodes.failure())
+}
+
+impl<'a> Dial<'a> {
+    /// `is_remote` says that the login is that of a client on another host.
+    pub fn new(
+        upstream: &'a Arc<Upstream>,
+        brokers: &'a Brokers,
+        login: &'a Login,
+        properties: FieldTable,
+        is_remote: bool,
+    ) -> Self {
+        let nodes = Nodes::new(upstream, &brokers.suspects, is_remote);
+        Self { nodes, login, properties, contact: brokers.contacts.of(upstream), full: None }
+    }
+
+    /// The client properties of a connection of keyway's own.
+    pub fn properties_for(purpose: &str) -> FieldTable {
+        let mut properties = own_properties();
+        properties.insert("connection_name".into(), LongString::from(format!("keyway {purpose}")).into());
+        properties
+    }
+
+    /// On the next node that accepts the login.
+    pub async fn log_in(&mut self) -> Result<LoggedIn, DialError> {
+        while let Some(node) = self.nodes.greet_next().await {
+            match node.log_in(self.login, self.properties.clone()).await {
+                Ok(node) => return Ok(node),
+                Err(setback) => self.pass_over(setback)?,
             }
-            Err(error) => failures.push(format!("{endpoint}: {error}")),
         }
-    }
-    Err(DialError::Unreachable(failures.join("; ")))
-}
-
-async fn greet_endpoint(
-    upstream: &Upstream,
-    endpoint: &Endpoint,
-    suspects: &Suspects,
-) -> Result<(Socket, FieldTable), HandshakeError> {
-    let Endpoint::Tcp { host, port, .. } = endpoint else {
-        return introduce(Socket::new(Box::new(stdout::connect(&upstream.name)))).await;
-    };
-    let addresses =
-        within(GREETING_TIMEOUT, async { Ok(tokio::net::lookup_host((&**host, *port)).await?) }).await?;
-    let mut result = Err(io::Error::other("the name has no address").into());
-    for address in suspects.put_last(addresses, Instant::now()) {
-        result = within(GREETING_TIMEOUT, async {
-            let stream = TcpStream::connect(address).await?;
-            stream.set_nodelay(true)?;
-            introduce(Socket::new(tls::connect(stream, host, upstream.tls_for(endpoint)).await?)).await
-        })
-        .await;
-        update_suspects(address, &result, suspects);
-        if result.is_ok() {
-            break;
-        }
-    }
-    result
-}
-
-/// One that refuses the connection costs no time, and so keeps its place in the order.
-fn update_suspects<T>(place: impl Display, greeting: &Result<T, HandshakeError>, suspects: &Suspects) {
-    match greeting {
-        Err(HandshakeError::Io(error)) if error.kind() != io::ErrorKind::ConnectionRefused => {
-            suspects.add(place, Instant::now());
-        }
-        _ => suspects.clear(place),
-    }
-}
-
-async fn introduce(mut socket: Socket) -> Result<(Socket, FieldTable), HandshakeError> {
-    socket.output.tail().extend_from_slice(PROTOCOL_HEADER);
-    match socket.receive().await? {
-        AMQPMethod::Start(start) => Ok((socket, start.server_properties)),
-        _ => Err(HandshakeError::unexpected("connection.start")),
-    }
-}
-
-/// Whether anything listens. Unlike a handshake that is broken off, this leaves no error in the broker's log.
-pub(super) async fn knock(endpoint: &Endpoint) -> bool {
-    let Endpoint::Tcp { host, port, .. } = endpoint else { return true };
-    within(GREETING_TIMEOUT, async { Ok(TcpStream::connect((&**host, *port)).await?) }).await.is_ok()
-}
-
-async fn within<T>(
-    limit: Duration,
-    step: impl Future<Output = Result<T, HandshakeError>>,
-) -> Result<T, HandshakeError> {
-    timeout(limit, step).await.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "no answer in time"))?
-}
-
-impl Greeted {
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.line.endpoint
+        Err(self.full.take().map_or_else(|| self.nodes.failure(), DialError::Full))
     }
 
-    pub async fn log_in(mut self, login: &Login, mut properties: FieldTable) -> Result<LoggedIn, DialError> {
-        // Without it, a wrong password looks like a dead broker.
-        handshake::add_capability(&mut properties, "authentication_failure_close");
-        let step = async {
-            self.line.socket.send(AMQPMethod::StartOk(login.start_ok(properties)))?;
-            match self.line.socket.receive().await? {
-                AMQPMethod::Tune(tune) if tune.frame_max == 0 || tune.frame_max >= MIN_FRAME_MAX as u32 => {
-                    Ok(tune)
+    /// Takes the limits that the broker offers.
+    pub async fn open_in(self, vhost: &str, make_room: impl FnOnce() -> bool) -> Result<Opened, DialError> {
+        self.open(None, |offer| Choice::as_offered(offer, vhost), make_room).await
+    }
+
+    /// Starts with `node`, if [`Dial::log_in`] has given one.
+    ///
+    /// At a limit on connections, `make_room` closes those that keyway only keeps in reserve, and says whether
+    /// there were any.
+    pub async fn open(
+        mut self,
+        node: Option<LoggedIn>,
+        choose: impl Fn(&Tune) -> Choice,
+        make_room: impl FnOnce() -> bool,
+    ) -> Result<Opened, DialError> {
+        let mut opened = self.open_on_any(node, &choose).await;
+        if matches!(opened, Err(DialError::Full(_))) && make_room() {
+            for millis in WAITS_FOR_ROOM {
+                tokio::time::sleep(Duration::from_millis(millis)).await;
+                self.nodes.start_over();
+                opened = self.open_on_any(None, &choose).await;
+                if !matches!(opened, Err(DialError::Full(_))) {
+                    break;
                 }
-                _ => Err(HandshakeError::unexpected("connection.tune")),
             }
-        };
-        let tuned = within(STEP_TIMEOUT, step).await;
-        let mut offer = self.line.conclude(tuned).await?;
-        offer.frame_max =
-            if offer.frame_max == 0 { u32::MAX } else { offer.frame_max }.min(MAX_FRAME_MAX as u32);
-        offer.channel_max = if offer.channel_max == 0 { u16::MAX } else { offer.channel_max };
-        Ok(LoggedIn { line: self.line, offer, since: Instant::now() })
-    }
-
-    /// Logs in as keyway itself, and takes the limits that the broker offers.
-    pub(super) async fn open_own(
-        self,
-        login: &Login,
-        vhost: &str,
-        purpose: &str,
-    ) -> Result<(Socket, Tune), DialError> {
-        let mut properties = handshake::own_properties();
-        let name = amq_protocol::types::LongString::from(format!("keyway {purpose}"));
-        properties.insert("connection_name".into(), name.into());
-        let broker = self.log_in(login, properties).await?;
-        let offer = broker.offer.clone();
-        Ok((broker.open(offer.channel_max, offer.frame_max, vhost).await?, offer))
-    }
-}
-
-impl LoggedIn {
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.line.endpoint
-    }
-
-    /// Heartbeats with the broker are keyway's own, so a silent broker is noticed whatever a client chose.
-    pub async fn open(mut self, channel_max: u16, frame_max: u32, vhost: &str) -> Result<Socket, DialError> {
-        let heartbeat = match self.line.endpoint {
-            Endpoint::Tcp { heartbeat_seconds, .. } => heartbeat_seconds,
-            Endpoint::Stdout => 0,
-        };
-        let step = async {
-            self.line.socket.send(AMQPMethod::TuneOk(TuneOk { channel_max, frame_max, heartbeat }))?;
-            self.line.socket.send(AMQPMethod::Open(Open { virtual_host: ShortString::truncated(vhost) }))?;
-            match self.line.socket.receive().await? {
-                AMQPMethod::OpenOk(_) => Ok(()),
-                _ => Err(HandshakeError::unexpected("connection.open-ok")),
-            }
-        };
-        let opened = within(STEP_TIMEOUT, step).await;
-        self.line.conclude(opened).await?;
-        self.line.socket.start_heartbeats(heartbeat);
-        Ok(self.line.socket)
-    }
-}
-
-impl Line {
-    /// Answers the broker's `connection.close`, if that is how the step ended.
-    async fn conclude<T>(&mut self, step: Result<T, HandshakeError>) -> Result<T, DialError> {
-        if let Err(HandshakeError::Closed(_)) = step {
-            Close::put_ok(self.socket.output.tail(), 0);
-            let _closing_anyway = self.socket.flush().await;
         }
-        step.map_err(|error| match error {
-            HandshakeError::Closed(close)
-                if close.is(Code::ACCESS_REFUSED) || close.is(Code::NOT_ALLOWED) =>
-            {
-                DialError::Refused(close)
+        opened
+    }
+
+    async fn open_on_any(
+        &mut self,
+        mut next: Option<LoggedIn>,
+        choose: &impl Fn(&Tune) -> Choice,
+    ) -> Result<Opened, DialError> {
+        loop {
+            let node = if let Some(node) = next.take() { node } else { self.log_in().await? };
+            let (endpoint, offer, logged_in) = (node.endpoint().clone(), node.offer.clone(), node.since);
+            match node.open(&choose(&offer)).await {
+                Ok(socket) => {
+                    self.nodes.blame_those_passed_over();
+                    return Ok(Opened { socket, endpoint, offer, logged_in, contact: self.contact.clone() });
+                }
+                Err(setback) => self.pass_over(setback)?,
             }
-            // A node that greets but cannot serve, as while its vhost is down, must not hide the next URL.
-            other => {
-                self.suspects.add(&self.endpoint, Instant::now());
-                DialError::Unreachable(format!("{}: {other}", self.endpoint))
-            }
-        })
+        }
+    }
+
+    /// An error if no other node would do better.
+    fn pass_over(&mut self, setback: Setback) -> Result<(), DialError> {
+        match setback {
+            Setback::Final(error) => return Err(error),
+            Setback::NodeIsFull(close) => self.nodes.pass_over(&self.full.insert(close)),
+            Setback::NodeFailed(cause) => self.nodes.pass_over(&cause),
+        }
+        Ok(())
     }
 }

@@ -1,65 +1,94 @@
 //! Recognizing a returned message. A return has no delivery tag, only what was published.
+//!
+//! RabbitMQ returns a message as it would have queued it: with its headers sorted, and without `BCC` or
+//! repeated names. It respells `expiration` and fills in `reply_to`, and interceptors set the timestamp or
+//! add any header. So a fingerprint takes only the address, the body and the headers that keyway writes.
 
-use std::hash::{BuildHasher, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::LazyLock;
 
 use foldhash::fast::RandomState;
 
 use crate::wire::address::WireAddress;
-use crate::wire::content::{BCC, ContentHeader, Property};
+use crate::wire::content::{CC, ContentHeader, ORIGINAL_EXCHANGE, ORIGINAL_KEY, Property};
 use crate::wire::message::Message;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
-/// Hashes of a message's parts. A part that was not hashed is 0, and fits anything.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Fingerprint {
-    address: u64,
-    body: u32,
-    properties: u32,
+    pub(super) hash: u64,
+    pub(super) precision: Precision,
 }
 
-impl Fingerprint {
-    /// Stands in until [`InFlight::refine`](super::InFlight::refine).
-    pub(super) const PENDING: Self = Self { address: 0, body: 0, properties: 0 };
+/// What a fingerprint covers. Each takes in the one before.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// Enough for a return that only moves a metric.
+    #[default]
+    Address,
+    /// Enough to pass a return on to a client, as long as it is the publish's only delivery.
+    Header,
+    /// Needed where it matters which publish it was.
+    Body,
+}
 
+/// A hash of all that keyway may rewrite in a publish. Returns of the same origin are restored alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Origin(u64);
+
+impl Fingerprint {
     #[inline]
     pub fn of_address(address: WireAddress<'_>) -> Self {
         let mut hasher = HASHER.build_hasher();
         hasher.write(address.bytes());
-        Self { address: hasher.finish(), body: 0, properties: 0 }
+        Self { hash: hasher.finish(), precision: Precision::Address }
     }
 
-    /// Leaves out what RabbitMQ changes: it sorts the headers, removes `BCC` and fills in `reply_to`.
+    /// From the fingerprint of an address, and the payload of the header frame.
     pub fn with_header(self, payload: &[u8]) -> Self {
-        let Ok(header) = ContentHeader::parse(payload) else { return self };
-        let properties = header.properties();
-        let fixed = properties
-            .iter()
-            .filter(|(property, _)| !matches!(property, Property::Headers | Property::ReplyTo));
-        let headers = header.headers.entries().filter(|(name, _)| *name != BCC);
-        let sum = (fixed.map(|(property, value)| HASHER.hash_one((property as u8, value))))
-            .chain(headers.map(|(name, value)| HASHER.hash_one((name, value.bytes))))
-            .fold(HASHER.hash_one(header.body_size), u64::wrapping_add);
-        Self { properties: sum as u32 | 1, ..self }
+        let mut hasher = HASHER.build_hasher();
+        hasher.write_u64(self.hash);
+        if let Ok(header) = ContentHeader::parse(payload) {
+            hash_rewritten_headers(&header, &mut hasher);
+        }
+        Self { hash: hasher.finish(), precision: Precision::Header }
     }
 
-    pub fn of_message(message: &Message) -> Self {
-        let partial = Self {
-            body: HASHER.hash_one(&message.body[..]) as u32 | 1,
-            ..Self::of_address(message.head.address())
-        };
-        partial.with_header(message.head.header())
-    }
-
-    /// Whether `returned` can be this message, with properties that a broker's interceptor changed.
-    #[inline]
-    pub(super) fn resembles(self, returned: Self) -> bool {
-        self.address == returned.address && (self.body == 0 || self.body == returned.body)
+    fn with_body(self, body: &[u8]) -> Self {
+        Self { hash: HASHER.hash_one((self.hash, body)), precision: Precision::Body }
     }
 
     #[inline]
-    pub(super) fn fits(self, returned: Self) -> bool {
-        self.resembles(returned) && (self.properties == 0 || self.properties == returned.properties)
+    pub fn of_message(message: &Message, precision: Precision) -> Self {
+        let address = Self::of_address(message.head.address());
+        match precision {
+            Precision::Address => address,
+            Precision::Header => address.with_header(message.head.header()),
+            Precision::Body => address.with_header(message.head.header()).with_body(&message.body),
+        }
     }
+}
+
+impl Origin {
+    /// Of a publish that reaches the broker as it was.
+    pub const UNCHANGED: Self = Self(0);
+
+    pub fn of(address: WireAddress<'_>, header: &ContentHeader<'_>) -> Self {
+        let mut hasher = HASHER.build_hasher();
+        (address.bytes(), header.user_id, header.property(Property::Headers).is_some()).hash(&mut hasher);
+        hash_rewritten_headers(header, &mut hasher);
+        Self(hasher.finish() | 1)
+    }
+}
+
+/// Of a repeated name, the broker keeps the first.
+fn hash_rewritten_headers(header: &ContentHeader<'_>, hasher: &mut impl Hasher) {
+    if header.headers.0.is_empty() {
+        return;
+    }
+    for name in [ORIGINAL_KEY, ORIGINAL_EXCHANGE] {
+        header.headers.get(name).into_iter().for_each(|value| (name, value.bytes).hash(hasher));
+    }
+    header.copies(CC).into_iter().flat_map(|keys| keys.strings()).for_each(|key| key.hash(hasher));
 }

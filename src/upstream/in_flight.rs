@@ -1,42 +1,21 @@
 //! The deliveries on one broker channel that await their fate, and which of them a return is for.
 //!
 //! Returns come in the order of the publishes, so a return belongs to the first delivery that it fits.
-//! Where a fingerprint cannot tell two deliveries apart although their fates may differ, a *fence*
-//! goes between them: a `channel.flow` that changes nothing. The broker answers it after every earlier
-//! return and before any later one. Nobody waits for it.
+//! Where that could be the wrong one and the difference would show, a *fence* goes between the two: a
+//! `channel.flow` that changes nothing. The broker answers it after every earlier return and before any
+//! later one. Nobody waits for it.
 
 use std::collections::VecDeque;
 
-use super::{Fingerprint, Window};
-use crate::policy::Decision;
-use crate::wire::content::{BCC, ContentHeader, ORIGINAL_KEY};
+use foldhash::{HashMap, HashSet};
+
+use super::{Fingerprint, Origin, Precision, Window};
+use crate::wire::message::Message;
 use crate::wire::method::{self, Confirm, MethodId};
 
 const MOST_FORGOTTEN: usize = 1 << 16;
-
-/// How exactly a delivery's return must be recognized.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Attribution {
-    /// It only moves a metric.
-    Watched,
-    /// The publisher will be told.
-    Exact,
-    /// The same, for a message with `BCC`. That decides its route but is missing from its return.
-    Alone,
-}
-
-impl Attribution {
-    /// For a publisher that will be told.
-    #[inline]
-    pub fn asked(header: &ContentHeader<'_>, decision: &Decision) -> Self {
-        // A rename can add to `BCC`. The old key shows in a header, unless it is a `CC` or the header was there.
-        let has_hidden_keys = match decision.may_keep_old_key {
-            true => header.has_copies || header.headers.get(ORIGINAL_KEY).is_some(),
-            false => header.copies(BCC).is_some(),
-        };
-        if has_hidden_keys { Self::Alone } else { Self::Exact }
-    }
-}
+/// A fence after so many different fingerprints bounds the memory for them.
+const MOST_UNFENCED: usize = 1024;
 
 #[derive(Debug)]
 pub struct InFlight<T, F = ()> {
@@ -48,11 +27,32 @@ pub struct InFlight<T, F = ()> {
     floor: u64,
     last_returned: u64,
     last_fenced: u64,
-    last_refined: u64,
     /// Deliveries that were given up on but may still be returned, until a fence after them is answered.
     forgotten: VecDeque<(u64, Fingerprint)>,
-    /// Of the deliveries since the newest fence.
-    attribution: Option<Attribution>,
+    /// Of the mandatory deliveries since the newest fence.
+    precision: Option<Precision>,
+    /// From the first delivery whose publisher asked for its return.
+    asked: Option<Box<Asked>>,
+}
+
+#[derive(Debug, Default)]
+struct Asked {
+    /// The fingerprints since the newest fence.
+    unfenced: HashMap<u64, Origin>,
+    /// Those that publishes of different origins share in a transaction.
+    shared: HashSet<u64>,
+    /// Whether this broker has changed a message past recognizing. Every delivery is then fenced.
+    is_unrecognizable: bool,
+}
+
+/// Which delivery a return is for.
+pub enum Returned<'a, T> {
+    /// It stays in flight until it is confirmed or taken.
+    For { tag: u64, delivery: &'a mut T },
+    /// It may be for any of [`InFlight::candidates`], whose fingerprints have this precision.
+    Unclear(Precision),
+    /// One that nobody waits for any more.
+    Forgotten,
 }
 
 impl<T, F> Default for InFlight<T, F> {
@@ -63,9 +63,9 @@ impl<T, F> Default for InFlight<T, F> {
             floor: 0,
             last_returned: 0,
             last_fenced: 0,
-            last_refined: 0,
             forgotten: VecDeque::new(),
-            attribution: None,
+            precision: None,
+            asked: None,
         }
     }
 }
@@ -73,13 +73,44 @@ impl<T, F> Default for InFlight<T, F> {
 impl<T, F: Default> InFlight<T, F> {
     /// Call before a mandatory publish is appended to `out`.
     #[inline]
-    pub fn separate(&mut self, next: Attribution, out: &mut Vec<u8>, channel: u16) {
-        let differs = self.attribution.is_some_and(|last| last != next || next == Attribution::Alone);
-        let follows_forgotten = self.forgotten.back().is_some_and(|(tag, _)| *tag > self.last_fenced);
-        if (differs && !self.window.is_empty()) || follows_forgotten {
+    pub fn separate(&mut self, next: Fingerprint, origin: Origin, out: &mut Vec<u8>, channel: u16) {
+        let is_only_watched = next.precision == Precision::Address && self.precision == Some(next.precision);
+        if !(is_only_watched && self.forgotten.is_empty()) {
+            self.fence_if_confusable(next, origin, out, channel);
+        }
+    }
+
+    #[inline(never)]
+    fn fence_if_confusable(&mut self, next: Fingerprint, origin: Origin, out: &mut Vec<u8>, channel: u16) {
+        let is_idle = self.window.is_empty() && self.forgotten.is_empty();
+        let mut is_confusable = self.precision.is_some_and(|last| last != next.precision)
+            || self.forgotten.back().is_some_and(|(tag, _)| *tag > self.last_fenced);
+        if let Some(asked) = self.asked.as_mut().filter(|_| next.precision != Precision::Address) {
+            if is_idle {
+                asked.unfenced.clear();
+            }
+            let twin = asked.unfenced.get(&next.hash);
+            is_confusable |= twin.is_some_and(|twin| next.precision == Precision::Body || *twin != origin)
+                || asked.unfenced.len() >= if asked.is_unrecognizable { 1 } else { MOST_UNFENCED };
+        }
+        if is_confusable {
             self.fence(F::default(), out, channel);
         }
-        self.attribution = Some(next);
+        self.precision = Some(next.precision);
+        if next.precision != Precision::Address {
+            self.asked.get_or_insert_default().unfenced.insert(next.hash, origin);
+        }
+    }
+
+    /// In place of [`InFlight::separate`]. Returns all wait for the commit, so no fence can go between them.
+    pub fn note_in_transaction(&mut self, next: Fingerprint, origin: Origin) {
+        let asked = self.asked.get_or_insert_default();
+        if self.window.is_empty() {
+            asked.shared.clear();
+        }
+        if *asked.unfenced.entry(next.hash).or_insert(origin) != origin {
+            asked.shared.insert(next.hash);
+        }
     }
 
     pub fn fence(&mut self, purpose: F, out: &mut Vec<u8>, channel: u16) {
@@ -91,7 +122,8 @@ impl<T, F: Default> InFlight<T, F> {
     pub fn note_fence(&mut self, purpose: F) {
         self.last_fenced = self.window.last_tag();
         self.fences.push_back((self.last_fenced, purpose));
-        self.attribution = None;
+        self.precision = None;
+        self.asked.iter_mut().for_each(|asked| asked.unfenced.clear());
     }
 
     /// For a `channel.flow` inside a transaction, where returns wait for the commit. It fences nothing.
@@ -123,41 +155,55 @@ impl<T, F: Default> InFlight<T, F> {
         self.window.push(|| (fingerprint, value));
     }
 
-    /// For an owner that keeps its messages: hashing them can then wait until one is returned or given up on.
-    pub fn refine(&mut self, fingerprint_of: impl Fn(&T) -> Fingerprint) {
-        let mut refined = std::mem::replace(&mut self.last_refined, self.window.last_tag());
-        while let Some(tag) = { self.window.after(refined).next().map(|(tag, _)| tag) }
-            && let Some((fingerprint, value)) = self.window.get_mut(tag)
-        {
-            *fingerprint = fingerprint.map(|_| fingerprint_of(value));
-            refined = tag;
+    /// `queued` is shown the mandatory deliveries before the returned one, which the broker has evidently routed.
+    pub fn returned(&mut self, message: &Message, queued: impl FnMut(&T)) -> Returned<'_, T> {
+        let ceiling = self.ceiling();
+        let forgotten = || self.forgotten.iter().take_while(|(tag, _)| *tag <= ceiling).map(|it| it.1);
+        // Between two fences, all have one precision.
+        let Some(first) = forgotten().chain(self.returnable().map(|it| it.1)).next() else {
+            return Returned::Forgotten;
+        };
+        let returned = Fingerprint::of_message(message, first.precision);
+        if let Some(index) = forgotten().position(|sent| sent == returned) {
+            self.forgotten.drain(..=index);
+            return Returned::Forgotten;
+        }
+        let only = || {
+            let mut all = self.returnable();
+            all.next().filter(|_| all.next().is_none() && forgotten().next().is_none())
+        };
+        let found = self.returnable().find(|(_, sent, _)| *sent == returned).or_else(only).map(|it| it.0);
+        let is_shared = self.asked.as_ref().is_some_and(|asked| asked.shared.contains(&returned.hash));
+        let Some(tag) = found.filter(|_| !is_shared) else {
+            if first.precision != Precision::Address {
+                self.asked.get_or_insert_default().is_unrecognizable = true;
+            }
+            return Returned::Unclear(first.precision);
+        };
+        self.returnable().take_while(|it| it.0 < tag).map(|it| it.2).for_each(queued);
+        self.last_returned = tag;
+        self.window
+            .get_mut(tag)
+            .map_or(Returned::Forgotten, |entry| Returned::For { tag, delivery: &mut entry.1 })
+    }
+
+    /// Visits the deliveries that the next return can be for.
+    pub fn candidates(&mut self, mut visit: impl FnMut(&mut T)) {
+        for tag in Vec::from_iter(self.returnable().map(|it| it.0)) {
+            self.window.get_mut(tag).into_iter().for_each(|entry| visit(&mut entry.1));
         }
     }
 
-    /// The delivery that a return is for. It stays in flight until it is confirmed or taken.
-    /// `queued` is shown the mandatory ones before it, which the broker has evidently routed.
-    pub fn returned(&mut self, returned: Fingerprint, queued: impl FnMut(&T)) -> Option<(u64, &mut T)> {
-        let ceiling = self.fences.front().map_or(u64::MAX, |fence| fence.0);
-        if let Some(index) =
-            self.forgotten.iter().position(|(tag, sent)| *tag <= ceiling && sent.fits(returned))
-        {
-            self.forgotten.drain(..=index);
-            return None;
-        }
-        let find = |after: u64, test: fn(Fingerprint, Fingerprint) -> bool| {
-            let mut candidates = self.window.after(after).take_while(|(tag, _)| *tag <= ceiling);
-            candidates.find(|(_, entry)| entry.0.is_some_and(|sent| test(sent, returned))).map(|(tag, _)| tag)
-        };
-        let resume = self.floor.max(self.last_returned);
-        self.last_returned = find(resume, Fingerprint::fits)
-            .or_else(|| find(self.floor, Fingerprint::fits))
-            .or_else(|| find(resume, Fingerprint::resembles))
-            .or_else(|| find(self.floor, Fingerprint::resembles))?;
-        let passed = self.window.after(resume).take_while(|(tag, _)| *tag < self.last_returned);
-        passed.filter_map(|(_, (fingerprint, value))| fingerprint.and(Some(value))).for_each(queued);
-        let (fingerprint, value) = self.window.get_mut(self.last_returned)?;
-        *fingerprint = None;
-        Some((self.last_returned, value))
+    fn returnable(&self) -> impl Iterator<Item = (u64, Fingerprint, &T)> {
+        let ceiling = self.ceiling();
+        let span =
+            self.window.after(self.floor.max(self.last_returned)).take_while(move |it| it.0 <= ceiling);
+        span.filter_map(|(tag, (fingerprint, value))| Some((tag, (*fingerprint)?, value)))
+    }
+
+    /// The last tag before the oldest unanswered fence.
+    fn ceiling(&self) -> u64 {
+        self.fences.front().map_or(u64::MAX, |fence| fence.0)
     }
 
     /// Takes the next delivery that `confirm` covers. A range covers only those still open.
@@ -179,7 +225,8 @@ impl<T, F: Default> InFlight<T, F> {
     pub fn give_up_oldest(&mut self) -> Option<T> {
         let (tag, _) = self.window.oldest()?;
         let (fingerprint, value) = self.window.take(tag)?;
-        self.forgotten.extend(fingerprint.filter(|_| tag > self.floor).map(|fingerprint| (tag, fingerprint)));
+        let may_return = tag > self.floor.max(self.last_returned);
+        self.forgotten.extend(fingerprint.filter(|_| may_return).map(|fingerprint| (tag, fingerprint)));
         self.forgotten.drain(..self.forgotten.len().saturating_sub(MOST_FORGOTTEN));
         Some(value)
     }
@@ -192,8 +239,20 @@ impl<T, F: Default> InFlight<T, F> {
         self.window.oldest().map(|(_, entry)| &entry.1)
     }
 
+    pub fn oldest_tag(&self) -> Option<u64> {
+        self.window.oldest().map(|(tag, _)| tag)
+    }
+
     pub fn shrink_to_fit(&mut self) {
         self.window.shrink_to_fit();
+        if let Some(asked) = &mut self.asked {
+            if self.window.is_empty() && self.forgotten.is_empty() {
+                asked.unfenced.clear();
+                asked.shared.clear();
+            }
+            asked.unfenced.shrink_to_fit();
+            asked.shared.shrink_to_fit();
+        }
     }
 
     pub fn last_tag(&self) -> u64 {
@@ -211,55 +270,79 @@ impl<T, F: Default> InFlight<T, F> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::testing::header_with;
     use crate::wire::address::Address;
-    use crate::wire::message::{Head, Message};
+    use crate::wire::message::Head;
 
-    fn print(key: &str, headers: serde_json::Value) -> Fingerprint {
+    fn message(key: &str, headers: Value, body: &'static str) -> Message {
         let head = Head::new(Address { exchange: b"e", key: key.as_bytes() }, &header_with(&headers));
-        Fingerprint::of_message(&Message { head, body: "same".into() })
+        Message { head, body: body.into() }
     }
 
-    fn sent(deliveries: &[(Attribution, Fingerprint)]) -> InFlight<()> {
+    fn send(in_flight: &mut InFlight<()>, message: &Message, precision: Precision) {
+        let fingerprint = Fingerprint::of_message(message, precision);
+        in_flight.separate(fingerprint, Origin::UNCHANGED, &mut Vec::new(), 1);
+        in_flight.push(Some(fingerprint), ());
+    }
+
+    fn sent(messages: &[Message]) -> InFlight<()> {
         let mut in_flight = InFlight::default();
-        for &(attribution, fingerprint) in deliveries {
-            in_flight.separate(attribution, &mut Vec::new(), 1);
-            in_flight.push(Some(fingerprint), ());
-        }
+        messages.iter().for_each(|message| send(&mut in_flight, message, Precision::Body));
         in_flight
     }
 
-    #[test]
-    fn a_return_goes_to_the_delivery_with_the_same_key_and_headers() {
-        let prints = [print("a", json!({})), print("b", json!({"n": 1})), print("b", json!({"n": 2}))];
-        let mut in_flight = sent(&[0, 1, 2, 2].map(|index| (Attribution::Exact, prints[index])));
-        assert_eq!(in_flight.open_fences(), 0);
-        let mut tag = |print| in_flight.returned(print, |()| {}).map(|found| found.0);
-        assert_eq!([tag(prints[2]), tag(prints[2]), tag(print("c", json!({})))], [Some(3), Some(4), None]);
+    fn tag_for(in_flight: &mut InFlight<()>, message: &Message) -> Result<u64, &'static str> {
+        match in_flight.returned(message, |()| {}) {
+            Returned::For { tag, .. } => Ok(tag),
+            Returned::Unclear(_) => Err("unclear"),
+            Returned::Forgotten => Err("forgotten"),
+        }
     }
 
     #[test]
-    fn a_header_that_the_broker_added_does_not_hide_the_delivery() {
-        let mut in_flight = sent(&["a", "b"].map(|key| (Attribution::Exact, print(key, json!({})))));
-        assert_eq!(in_flight.returned(print("b", json!({"x-routed-by": "node"})), |()| {}).unwrap().0, 2);
+    fn messages_with_other_keys_or_bodies_need_no_fence_whatever_the_broker_adds() {
+        let plain = [("a", "1"), ("b", "1"), ("b", "2")].map(|(key, body)| message(key, json!({}), body));
+        let mut in_flight = sent(&plain);
+        assert_eq!(in_flight.open_fences(), 0);
+        assert_eq!(tag_for(&mut in_flight, &message("b", json!({"x-routed-by": "node"}), "2")), Ok(3));
+    }
+
+    #[test]
+    fn messages_that_differ_only_in_their_headers_or_not_at_all_are_told_apart_by_a_fence() {
+        for first in [json!({"BCC": ["routed"]}), json!({"format": "pdf"}), json!({})] {
+            let lost = message("a", json!({}), "same");
+            let mut in_flight = sent(&[message("a", first, "same"), lost.clone()]);
+            assert_eq!(in_flight.pass_fence(), Some((1, ())));
+            assert_eq!(tag_for(&mut in_flight, &lost), Ok(2));
+        }
+    }
+
+    #[test]
+    fn a_watched_delivery_does_not_take_the_return_of_one_that_asked() {
+        let (mut in_flight, same) = (InFlight::default(), message("a", json!({}), "same"));
+        [Precision::Address, Precision::Body].into_iter().for_each(|it| send(&mut in_flight, &same, it));
+        assert_eq!(in_flight.pass_fence(), Some((1, ())));
+        assert_eq!(tag_for(&mut in_flight, &same), Ok(2));
     }
 
     #[test]
     fn a_late_return_for_a_delivery_that_timed_out_is_not_taken_for_another() {
-        let prints = [print("a", json!({})), print("a", json!({"CC": ["routed"]}))];
-        let mut in_flight = sent(&prints.map(|print| (Attribution::Exact, print)));
+        let messages = ["1", "2"].map(|body| message("a", json!({}), body));
+        let mut in_flight = sent(&messages);
         in_flight.give_up_oldest();
-        assert!(in_flight.returned(prints[0], |()| {}).is_none());
+        assert_eq!(tag_for(&mut in_flight, &messages[0]), Err("forgotten"));
     }
 
     #[test]
-    fn messages_that_differ_only_in_bcc_are_told_apart_by_a_fence() {
-        let mut in_flight =
-            sent(&["x", "y"].map(|bcc| (Attribution::Alone, print("a", json!({"BCC": [bcc]})))));
-        assert_eq!(in_flight.pass_fence(), Some((1, ())));
-        assert_eq!(in_flight.returned(print("a", json!({})), |()| {}).unwrap().0, 2);
+    fn a_return_that_fits_nothing_is_never_guessed_at_and_later_deliveries_are_fenced() {
+        let [one, two, changed] = ["1", "2", "compressed"].map(|body| message("a", json!({}), body));
+        let mut in_flight = sent(&[one.clone(), two.clone()]);
+        assert_eq!(tag_for(&mut in_flight, &changed), Err("unclear"));
+        [one, two].iter().for_each(|message| send(&mut in_flight, message, Precision::Body));
+        assert_eq!([in_flight.pass_fence(), in_flight.pass_fence()], [Some((2, ())), Some((3, ()))]);
+        assert_eq!(tag_for(&mut in_flight, &changed), Ok(4));
     }
 }

@@ -1,7 +1,7 @@
 //! A link's protocol state, without its socket.
 //!
 //! A channel error costs the confirms of everything in flight on that channel. So each tenant and
-//! exchange has a channel, a *lane*, of its own, and an exchange is checked before its lane is used.
+//! exchange has a channel, a *lane*, of its own.
 
 mod lane;
 
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::connection::Tune;
 
-use super::receipts::{Pending, Receipts};
+use super::receipts::{Pending, Receipts, WasReturned};
 use super::{Charge, Failure, Shipment};
 use crate::insight::{Counted, UpstreamMetrics};
 use crate::wire::Malformed;
@@ -69,7 +69,11 @@ impl Lanes {
     }
 
     pub fn has_parcels(&self) -> bool {
-        !self.unassigned.is_empty() || self.lanes.iter().flatten().any(|lane| !lane.is_empty())
+        self.receipts.has_unsettled()
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.unassigned.is_empty() || self.lanes.iter().flatten().any(|lane| !lane.waiting.is_empty())
     }
 
     /// Whether parcels have come since the last call.
@@ -96,7 +100,7 @@ impl Lanes {
         let mut line = VecDeque::new();
         for mut lane in self.lanes.drain(..).flatten() {
             for mut pending in lane.take_sent() {
-                (pending.was_sent, pending.was_returned) = (true, false);
+                (pending.was_sent, pending.was_returned) = (true, WasReturned::No);
                 line.push_back(pending);
             }
             line.append(&mut lane.waiting);
@@ -115,12 +119,16 @@ impl Lanes {
         }
     }
 
-    pub fn fail_unassigned(&mut self, failure: &Failure) {
-        self.unassigned.drain(..).for_each(|pending| self.receipts.fail(pending, failure.clone()));
+    pub fn fail_unsent(&mut self, failure: &Failure) {
+        let assigned = self.lanes.iter_mut().flatten().flat_map(|lane| lane.waiting.drain(..));
+        assigned
+            .chain(self.unassigned.drain(..))
+            .for_each(|pending| self.receipts.fail(pending, failure.clone()));
     }
 
-    pub fn expire(&mut self, now: Instant) {
-        let obstacle = self.obstacle.as_deref().unwrap_or("it is not keeping up");
+    /// `hindrance` is why the owner has not called [`Lanes::write`], if it has a reason.
+    pub fn expire(&mut self, now: Instant, hindrance: Option<&str>) {
+        let obstacle = self.obstacle.as_deref().or(hindrance).unwrap_or("it is not keeping up");
         let expire_line = |line: &mut VecDeque<Pending>, receipts: &mut Receipts| {
             for pending in std::mem::take(line) {
                 if pending.deadline > now {
@@ -134,14 +142,16 @@ impl Lanes {
             }
         };
         expire_line(&mut self.unassigned, &mut self.receipts);
-        for lane in self.lanes.iter_mut().flatten() {
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            let Some(lane) = lane else { continue };
             expire_line(&mut lane.waiting, &mut self.receipts);
             while lane.sent.oldest().is_some_and(|pending| pending.deadline <= now)
-                && let Some(pending) = lane.fingerprinted().give_up_oldest()
+                && let Some(pending) = lane.sent.give_up_oldest()
             {
                 self.receipts
                     .fail(pending, Failure::Unknown("the broker did not confirm the message in time".into()));
             }
+            list_if_ready(lane, index, &mut self.runnable);
         }
     }
 
@@ -174,17 +184,12 @@ impl Lanes {
         while out.len() < full
             && let Some(index) = self.runnable.pop_front()
         {
-            let Some(lane) = self.lanes[index].as_mut().filter(|lane| lane.stage == Stage::Ready) else {
-                continue;
-            };
-            while out.len() < full
-                && let Some(pending) = lane.waiting.pop_front()
-            {
-                lane.send(pending, channel_of(index), frame_max as usize, &mut self.receipts, out);
+            let Some(lane) = &mut self.lanes[index] else { continue };
+            while out.len() < full && lane.can_send() {
+                lane.send_next(channel_of(index), frame_max as usize, &mut self.receipts, out);
             }
-            if !lane.waiting.is_empty() {
-                self.runnable.push_back(index);
-            }
+            lane.is_listed = false;
+            list_if_ready(lane, index, &mut self.runnable);
         }
     }
 
@@ -201,13 +206,11 @@ impl Lanes {
         self.lanes.resize_with(self.lanes.len().max(index + 1), || None);
         let lane = self.lanes[index].get_or_insert_with(|| {
             self.numbers.insert(key.clone(), index);
-            Lane::open(key, exchange, channel_of(index), now, out)
+            Lane::open(key, channel_of(index), now, out)
         });
-        if lane.waiting.is_empty() && lane.stage == Stage::Ready {
-            self.runnable.push_back(index);
-        }
         lane.last_used = now;
         lane.waiting.push_back(pending);
+        list_if_ready(lane, index, &mut self.runnable);
     }
 
     /// Handles every whole frame in `input`, and returns how many bytes that was.
@@ -261,7 +264,6 @@ impl Lanes {
         match method.id {
             MethodId::ACK | MethodId::NACK => {
                 let confirm = Confirm::parse(method)?;
-                lane.proven = true;
                 while let Some(pending) = lane.sent.take_confirmed(confirm) {
                     self.receipts.confirm(pending, confirm.positive);
                 }
@@ -269,11 +271,8 @@ impl Lanes {
             MethodId::RETURN => {
                 lane.returning = Some(Assembly::new(method::returned_address(method.arguments)?))
             }
-            MethodId::FLOW_OK => drop(lane.sent.pass_fence()),
-            id if id == lane.last_opening_reply() && lane.stage == Stage::Opening => {
-                lane.stage = Stage::Ready;
-                self.runnable.push_back(index);
-            }
+            MethodId::FLOW_OK => lane.handle_fence_answer(),
+            MethodId::CONFIRM_SELECT_OK if lane.stage == Stage::Opening => lane.stage = Stage::Ready,
             MethodId::CHANNEL_CLOSE_OK if lane.stage == Stage::Closing => self.lanes[index] = None,
             MethodId::CHANNEL_CLOSE => {
                 Close::put_ok(out, frame.channel);
@@ -287,7 +286,16 @@ impl Lanes {
             }
             _ => {}
         }
+        self.lanes[index].iter_mut().for_each(|lane| list_if_ready(lane, index, &mut self.runnable));
         Ok(())
+    }
+}
+
+#[inline]
+fn list_if_ready(lane: &mut Lane, index: usize, runnable: &mut VecDeque<usize>) {
+    if !lane.is_listed && lane.can_send() {
+        lane.is_listed = true;
+        runnable.push_back(index);
     }
 }
 

@@ -2,16 +2,20 @@
 //!
 //! Publishers get a [`Link`] from the [`registry`]. Behind it, a [`task`] owns the socket.
 
+mod login;
 mod registry;
 mod task;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
+use parking_lot::Mutex;
 use tokio::sync::mpsc::error::SendError;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Charge, Failure, Parcel, Share, Shipment};
+use super::dial::Dial;
+use super::{Brokers, Charge, Failure, Parcel, Share, Shipment};
 use crate::config::Upstream;
 use crate::insight::{Delivered, UpstreamMetrics};
 use crate::wire::handshake::Login;
@@ -25,6 +29,14 @@ pub struct LinkKey {
     pub vhost: String,
     /// Whether a client brought the login, even if it equals keyway's own.
     pub is_foreign: bool,
+    /// Whether that client is on another host.
+    pub is_remote: bool,
+}
+
+impl LinkKey {
+    fn dial<'a>(&'a self, brokers: &'a Brokers, purpose: &str) -> Dial<'a> {
+        Dial::new(&self.upstream, brokers, &self.login, Dial::properties_for(purpose), self.is_remote)
+    }
 }
 
 enum Request {
@@ -40,11 +52,18 @@ pub struct Link {
     state: Arc<State>,
     share: Arc<Share>,
     metrics: Arc<UpstreamMetrics>,
+    /// For a handle from [`Link::after`]: what it was sent, until the wait is over.
+    held: Option<Arc<Mutex<Option<Vec<Request>>>>>,
 }
 
 #[derive(Default)]
 struct State {
-    is_connected: AtomicBool,
+    /// While it is connected: until when its login can be relied on.
+    verified_until: Mutex<Option<Instant>>,
+    /// Whether it has a connection and nothing to send.
+    is_spare: AtomicBool,
+    /// The broker has no room for another's connection, so a spare one closes.
+    must_make_room: AtomicBool,
     /// The rules no longer have its upstream as it was, so it closes once its parcels are settled.
     is_outdated: AtomicBool,
 }
@@ -69,16 +88,39 @@ impl Link {
         }
         let share =
             self.share.required.charge(shipment.parcels.iter().map(|parcel| parcel.share_of_budget()).sum());
-        if let Err(SendError(Request::Deliver(shipment, _))) =
-            self.requests.send(Request::Deliver(shipment, share))
-        {
+        let request = Request::Deliver(shipment, share);
+        match self.held.as_ref().map(|held| held.lock()).as_deref_mut() {
+            Some(Some(held)) => held.push(request),
+            _ => self.pass_on(request),
+        }
+    }
+
+    fn pass_on(&self, request: Request) {
+        if let Err(SendError(Request::Deliver(shipment, _))) = self.requests.send(request) {
             shipment.fail(&shutting_down());
         }
     }
 
+    /// A handle that holds its shipments back until `wait` is over.
+    pub fn after(self, wait: impl Future<Output = ()> + Send + 'static) -> Self {
+        let held = Arc::new(Mutex::new(Some(Vec::new())));
+        let waiting = Self { held: Some(held.clone()), ..self.clone() };
+        tokio::spawn(async move {
+            wait.await;
+            // Under the lock, so that no new shipment gets in between.
+            let mut held = held.lock();
+            held.take().into_iter().flatten().for_each(|request| self.pass_on(request));
+        });
+        waiting
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.state, &other.state)
+    }
+
     /// Whether the broker accepts the link's login.
     pub async fn verify(&self) -> Result<(), Failure> {
-        if self.state.is_connected.load(Relaxed) {
+        if self.state.verified_until.lock().is_some_and(|until| Instant::now() < until) {
             return Ok(());
         }
         let (sender, verdict) = oneshot::channel();

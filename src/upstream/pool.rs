@@ -11,30 +11,28 @@ use amq_protocol::protocol::connection::Tune;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use super::LOGIN_LIFETIME;
+use super::dial::Choice;
+use super::{Contact, LOGIN_LIFETIME};
 use crate::config::{Endpoint, Upstream};
 use crate::net::{Beat, Socket};
+use crate::panics::restarting;
 use crate::wire::frame::HEARTBEAT;
 use crate::wire::handshake::Login;
 use crate::wire::method::{Close, Code};
 
 const SWEEP: Duration = Duration::from_millis(250);
+/// How long a broker may go on counting a connection that is being closed.
+const STILL_COUNTED: Duration = Duration::from_millis(500);
 
 /// What a broker is told before it offers its limits.
 #[derive(PartialEq)]
 pub struct Introduction {
     pub upstream: Arc<Upstream>,
     pub login: Login,
+    /// Whether that is the login of a client on another host.
+    pub is_remote: bool,
     /// Encoded, which takes a tenth of a table's memory.
     pub client_properties: Box<[u8]>,
-}
-
-/// What a client chooses after that.
-#[derive(PartialEq)]
-pub struct Choice {
-    pub channel_max: u16,
-    pub frame_max: u32,
-    pub vhost: String,
 }
 
 /// How a home connection came to be.
@@ -44,18 +42,26 @@ pub struct Lease {
     pub offer: Tune,
     pub endpoint: Endpoint,
     pub logged_in: Instant,
+    pub contact: Arc<Contact>,
 }
 
 pub struct Pool {
     /// The newest is last.
     parked: Mutex<Vec<(Box<Lease>, Socket)>>,
     closing: TaskTracker,
+    /// When a connection was last closed.
+    retired: Mutex<Option<Instant>>,
 }
 
 impl Pool {
     pub fn start() -> Arc<Self> {
-        let pool = Arc::new(Self { parked: Mutex::default(), closing: TaskTracker::new() });
-        tokio::spawn(Self::sweep(Arc::downgrade(&pool)));
+        let pool = Arc::new(Self {
+            parked: Mutex::default(),
+            closing: TaskTracker::new(),
+            retired: Mutex::default(),
+        });
+        let weak = Arc::downgrade(&pool);
+        tokio::spawn(restarting(move || Self::sweep(weak.clone())));
         pool
     }
 
@@ -91,7 +97,16 @@ impl Pool {
         }
     }
 
+    /// Closes the connections to an upstream. False if the broker can have counted none of the pool's.
+    pub fn make_room(&self, upstream: &str) -> bool {
+        let mut parked = self.parked.lock();
+        let spare = parked.extract_if(.., |(lease, _)| lease.introduction.upstream.name == upstream);
+        spare.for_each(|(_, socket)| self.retire(socket));
+        self.retired.lock().is_some_and(|retired| retired.elapsed() < STILL_COUNTED)
+    }
+
     fn retire(&self, socket: Socket) {
+        *self.retired.lock() = Some(Instant::now());
         self.closing.spawn(async { socket.close(&Close::new(Code::SUCCESS, "unused")).await });
     }
 
@@ -99,7 +114,11 @@ impl Pool {
         while let Some(pool) = pool.upgrade() {
             let now = Instant::now();
             let is_over = |(lease, socket): &mut (Box<Lease>, Socket)| {
-                !lease.is_fresh() || socket.tick(now) == Beat::Silent || !is_quiet(socket)
+                let is_lost = socket.tick(now) == Beat::Silent || !is_quiet(socket);
+                if is_lost {
+                    lease.contact.report_trouble();
+                }
+                is_lost || !lease.is_fresh()
             };
             pool.parked.lock().extract_if(.., is_over).for_each(|(_, socket)| pool.retire(socket));
             drop(pool);

@@ -4,18 +4,27 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use amq_protocol::protocol::connection::Tune;
 use amq_protocol::types::FieldTable;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Brokers, dial};
+use super::dial::{self, Choice, Dial, DialError, Greeted};
+use super::{Brokers, Contact};
 use crate::config::Upstream;
 use crate::net::{Beat, Socket, every};
-use crate::wire::method::Close;
+use crate::panics::restarting;
+use crate::wire::handshake::Login;
+use crate::wire::method::{Close, Code};
 
 const RETRY: Duration = Duration::from_secs(1);
-/// A broker that keyway has no login for is knocked at every second, and made to speak this often.
-const KNOCKS_PER_GREETING: usize = 60;
+/// With no login and no client's connection to go by, keyway opens a silent one this often. The broker
+/// counts each as churn, so it is seldom.
+const SILENT_PERIOD: Duration = Duration::from_secs(11);
+/// Less than the time that RabbitMQ allows for a TLS handshake.
+const SILENT_HOLD: Duration = Duration::from_secs(4);
+/// A silent connection does not show a broker that hangs, so after so many it is made to speak.
+const SILENT_PER_GREETING: usize = 5;
 
 /// How many different causes are logged for one outage.
 const MOST_CAUSES: usize = 16;
@@ -33,6 +42,7 @@ struct Running {
 struct Probe {
     upstream: Arc<Upstream>,
     brokers: Arc<Brokers>,
+    contact: Arc<Contact>,
     status: Mutex<Status>,
 }
 
@@ -61,8 +71,8 @@ impl Probes {
                     let status = Mutex::new(
                         changed.map(|entry| entry.probe.status.lock().clone()).unwrap_or_default(),
                     );
-                    let probe =
-                        Arc::new(Probe { upstream: upstream.clone(), brokers: self.brokers.clone(), status });
+                    let (brokers, contact) = (self.brokers.clone(), self.brokers.contacts.of(upstream));
+                    let probe = Arc::new(Probe { upstream: upstream.clone(), brokers, contact, status });
                     Running { _task: AbortOnDropHandle::new(tokio::spawn(probe.clone().run())), probe }
                 }
             };
@@ -94,40 +104,79 @@ impl Probes {
 
 impl Probe {
     async fn run(self: Arc<Self>) {
-        loop {
-            if let Err(error) = self.observe().await {
+        let observe_all = async || loop {
+            let (observed, ()) = tokio::join!(self.observe(), tokio::time::sleep(RETRY));
+            if let Err(error) = observed {
                 self.report(Err(error.to_string()));
-                tokio::time::sleep(RETRY).await;
+            }
+        };
+        restarting(|| observe_all()).await;
+    }
+
+    /// Ends when it is time to look again. Only a failed dial means that the whole upstream is down.
+    async fn observe(&self) -> Result<(), DialError> {
+        match &self.upstream.login {
+            Some(login) => self.observe_logged_in(login).await,
+            None => self.observe_from_outside().await,
+        }
+    }
+
+    async fn connect(&self, login: &Login) -> Result<Socket, DialError> {
+        let mut dial = Dial::new(&self.upstream, &self.brokers, login, Dial::properties_for("probe"), false);
+        let node = dial.log_in().await?;
+        self.status.lock().server_properties = Some(node.server_properties().clone());
+        let make_room = || self.brokers.pool.make_room(&self.upstream.name);
+        let choose = |offer: &Tune| Choice::as_offered(offer, &self.upstream.vhost);
+        Ok(dial.open(Some(node), choose, make_room).await?.socket)
+    }
+
+    async fn observe_logged_in(&self, login: &Login) -> Result<(), DialError> {
+        let socket = self.connect(login).await?;
+        let declare_and_recheck = async {
+            self.brokers.topologies.ensure(&self.upstream.name).await;
+            self.report(Ok(()));
+            loop {
+                self.contact.trouble().await;
+                self.recheck(login).await;
+            }
+        };
+        tokio::select! { () = stay_connected(socket) => {}, never = declare_and_recheck => never }
+        self.brokers.topologies.doubt(&self.upstream.name);
+        Ok(())
+    }
+
+    /// A balancer can turn new connections away while the probe's own lives on. Ends when it takes them again.
+    async fn recheck(&self, login: &Login) {
+        loop {
+            let health = match self.connect(login).await {
+                Ok(socket) => Ok(socket.close(&Close::new(Code::SUCCESS, "checked")).await),
+                Err(DialError::Unreachable(cause)) => Err(cause),
+                // The broker answers, and those who have a login or a connection are served.
+                Err(_) => Ok(()),
+            };
+            self.report(health.clone());
+            tokio::time::sleep(RETRY).await;
+            if health.is_ok() {
+                return;
             }
         }
     }
 
-    /// Ends when it is time to look again. Only a failed dial means that the whole upstream is down.
-    async fn observe(&self) -> Result<(), dial::DialError> {
-        let broker = dial::greet(&self.upstream, &self.brokers.suspects).await?;
-        self.status.lock().server_properties = Some(broker.server_properties.clone());
-        if let Some(login) = &self.upstream.login {
-            let (socket, _) = broker.open_own(login, &self.upstream.vhost, "probe").await?;
-            let watch = async {
-                stay_connected(socket).await;
-                self.brokers.topologies.doubt(&self.upstream.name);
-            };
-            let declare = async {
-                self.brokers.topologies.ensure(&self.upstream.name).await;
-                self.report(Ok(()));
-            };
-            tokio::join!(watch, declare, tokio::time::sleep(RETRY));
-            return Ok(());
-        }
-        let endpoint = broker.endpoint().clone();
-        drop(broker);
+    async fn observe_from_outside(&self) -> Result<(), DialError> {
+        let Greeted { address, server_properties, .. } = dial::greet(&self.upstream, &self.brokers).await?;
+        self.status.lock().server_properties = Some(server_properties);
         self.report(Ok(()));
-        for _ in 0..KNOCKS_PER_GREETING {
-            tokio::time::sleep(RETRY).await;
-            if !dial::knock(&endpoint).await {
-                break;
+        let watch = async {
+            let mut left = SILENT_PER_GREETING;
+            while left > 0 {
+                tokio::time::sleep(SILENT_PERIOD - SILENT_HOLD).await;
+                if let Some(address) = address.filter(|_| !self.contact.has_connections()) {
+                    left = if dial::stays_open(address, SILENT_HOLD).await { left - 1 } else { return };
+                }
             }
-        }
+            tokio::time::sleep(SILENT_PERIOD).await;
+        };
+        tokio::select! { () = watch => {}, () = self.contact.trouble() => {} }
         Ok(())
     }
 

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
 use super::delivery::{Answers, Reply, Shipment};
 use super::{Answer, Charge, Failure, Parcel, Window};
 use crate::insight::{Delivered, UpstreamMetrics};
@@ -13,8 +15,15 @@ pub struct Pending {
     pub parcel: Box<Parcel>,
     pub deadline: Instant,
     pub was_sent: bool,
-    pub was_returned: bool,
+    pub was_returned: WasReturned,
     shipment: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WasReturned {
+    No,
+    Yes,
+    Perhaps,
 }
 
 struct Open {
@@ -23,6 +32,7 @@ struct Open {
     reply: Reply,
     unsettled: usize,
     share: Charge,
+    _token: TaskTrackerToken,
     /// Since the last [`Receipts::send`].
     answers: Answers,
     freed: usize,
@@ -46,17 +56,36 @@ impl Receipts {
 
     pub fn accept(
         &mut self,
-        Shipment { caller, timeout, reply, parcels }: Shipment,
+        Shipment { caller, timeout, reply, parcels, unsettled: _token }: Shipment,
         share: Charge,
         now: Instant,
     ) -> impl Iterator<Item = Pending> + use<> {
         let (unsettled, answers, deadline) = (parcels.len(), Answers::new(), now + timeout);
-        let open =
-            Open { caller, accepted: now, reply, unsettled, share, answers, freed: 0, is_listed: false };
+        let open = Open {
+            caller,
+            accepted: now,
+            reply,
+            unsettled,
+            share,
+            _token,
+            answers,
+            freed: 0,
+            is_listed: false,
+        };
         let shipment = self.open.push(|| open);
-        let pending =
-            move |parcel| Pending { parcel, deadline, was_sent: false, was_returned: false, shipment };
+        let pending = move |parcel| Pending {
+            parcel,
+            deadline,
+            was_sent: false,
+            was_returned: WasReturned::No,
+            shipment,
+        };
         parcels.into_iter().map(pending)
+    }
+
+    /// As of the last [`Receipts::send`].
+    pub fn has_unsettled(&self) -> bool {
+        !self.open.is_empty()
     }
 
     #[inline]
@@ -74,11 +103,14 @@ impl Receipts {
             return self.settle(pending, |parcel| parcel.failed(Failure::Nacked));
         }
         self.confirmed += 1;
-        if pending.was_returned {
-            self.metrics.deliveries.add(Delivered::Returned, 1);
-            return self.settle(pending, |parcel| Answer::Returned(parcel.message.into()));
+        match pending.was_returned {
+            WasReturned::No => self.settle(pending, |_| Answer::Confirmed),
+            WasReturned::Yes => {
+                self.metrics.deliveries.add(Delivered::Returned, 1);
+                self.settle(pending, |parcel| Answer::Returned(parcel.message.into()));
+            }
+            WasReturned::Perhaps => self.settle(pending, |parcel| parcel.failed(Failure::unclear_return())),
         }
-        self.settle(pending, |_| Answer::Confirmed);
     }
 
     /// For a parcel that the broker cannot have, unless an earlier connection carried it.

@@ -24,8 +24,6 @@ use crate::wire::message::{Assembly, Message};
 use crate::wire::method::{self, Close, Code, Confirm, Method, MethodId, Publish};
 use crate::wire::{Malformed, handshake};
 
-const OFFER: connection::Tune = connection::Tune { channel_max: 2047, frame_max: 128 << 10, heartbeat: 60 };
-
 pub fn connect(upstream: &str) -> DuplexStream {
     let (ours, theirs) = tokio::io::duplex(64 << 10);
     tokio::spawn(serve(
@@ -39,7 +37,7 @@ async fn serve(mut socket: Socket, mut dry_run: DryRun) -> Result<(), HandshakeE
     // One writer at a time, or long lines of two connections could mix.
     static STDOUT: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     accept::start(&mut socket, handshake::own_properties()).await?;
-    accept::tune(&mut socket, &OFFER).await?;
+    accept::tune(&mut socket, &handshake::usual_offer()).await?;
     accept::open(&mut socket)?;
     loop {
         socket.flush().await?;

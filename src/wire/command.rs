@@ -7,7 +7,7 @@ use super::method::{self, Method, MethodId};
 use super::reader::{Reader, put_short_string, put_sized};
 use super::table::{self, Table, Value};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Command {
     pub id: MethodId,
     /// In wire order, then empty. For a bind: what receives, the exchange that sends, and the key.
@@ -17,7 +17,7 @@ pub struct Command {
     layout: Layout,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 struct Layout {
     names: usize,
     has_flags: bool,
@@ -65,19 +65,6 @@ impl Command {
         Ok(Some(Self { id: method.id, names, flags, arguments: arguments.to_vec(), layout }))
     }
 
-    /// Asks whether an exchange exists.
-    pub fn exchange_check(name: &[u8]) -> Self {
-        let id = MethodId::EXCHANGE_DECLARE;
-        let layout = Layout::of(id).expect("a declare is a command");
-        Self {
-            id,
-            names: [name, b"direct", b""].map(Into::into),
-            flags: PASSIVE,
-            arguments: Vec::new(),
-            layout,
-        }
-    }
-
     pub fn is_passive(&self) -> bool {
         matches!(self.id, MethodId::EXCHANGE_DECLARE | MethodId::QUEUE_DECLARE) && self.flags & PASSIVE != 0
     }
@@ -106,6 +93,15 @@ impl Command {
 
     pub fn expects_reply(&self) -> bool {
         self.flags & self.layout.nowait == 0
+    }
+
+    pub fn ask_for_reply(&mut self) {
+        self.flags &= !self.layout.nowait;
+    }
+
+    /// For a consume or a get.
+    pub fn is_no_ack(&self) -> bool {
+        self.flags & if self.id == MethodId::GET { 1 } else { 2 } != 0
     }
 
     pub fn arguments(&self) -> Table<'_> {

@@ -106,7 +106,7 @@ pub struct ContentHeader<'a> {
     pub user_id: Option<&'a [u8]>,
     /// Whether `CC` or `BCC` is among the headers.
     pub has_copies: bool,
-    /// Whether `x-delay` is. The delayed-message plugin returns such messages although it keeps them.
+    /// Whether `x-delay` is, and asks for a delay. The plugin negates it in the messages that it has delayed.
     pub is_delayed: bool,
 }
 
@@ -121,9 +121,9 @@ impl<'a> ContentHeader<'a> {
         })?;
         let (mut has_copies, mut is_delayed) = (false, false);
         for entry in headers.try_entries() {
-            match entry?.0 {
-                CC | BCC => has_copies = true,
-                DELAY => is_delayed = true,
+            match entry? {
+                (CC | BCC, _) => has_copies = true,
+                (DELAY, value) => is_delayed |= value.as_integer().is_none_or(|millis| millis > 0),
                 _ => {}
             }
         }
@@ -204,6 +204,10 @@ impl<'a> Properties<'a> {
     pub fn set(&mut self, property: Property, value: &'a [u8]) {
         self.flags |= property.flag();
         self.values[property as usize] = value;
+    }
+
+    pub fn unset(&mut self, property: Property) {
+        self.flags &= !property.flag();
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Property, &'a [u8])> {

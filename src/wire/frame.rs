@@ -72,6 +72,15 @@ impl<'a> Frame<'a> {
     }
 }
 
+/// Whether `input` starts with a whole body frame of this size.
+#[inline]
+pub fn starts_with_body(input: &[u8], channel: u16, size: u64) -> bool {
+    let prefix = (Kind::Body as u64) << 48 | u64::from(channel) << 32 | size;
+    size < u64::from(u32::MAX)
+        && input.len() as u64 >= size + OVERHEAD as u64
+        && input.first_chunk().is_some_and(|&start| u64::from_be_bytes(start) >> 8 == prefix)
+}
+
 /// Appends one frame whose payload is what `fill` writes.
 #[inline(always)]
 pub fn put(out: &mut Vec<u8>, kind: Kind, channel: u16, fill: impl FnOnce(&mut Vec<u8>)) {

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use amq_protocol::protocol::connection::{Start, StartOk};
+use amq_protocol::protocol::connection::{Start, StartOk, Tune};
 use amq_protocol::types::generation::gen_field_table;
 use amq_protocol::types::{AMQPValue, FieldTable};
 
 use super::Malformed;
+use super::frame::MIN_FRAME_MAX;
 use super::table::{Table, Value};
 
 /// A user name and its password.
@@ -87,6 +88,20 @@ pub fn own_properties() -> FieldTable {
         add_capability(&mut properties, capability);
     }
     properties
+}
+
+/// The smallest `frame_max` that this server takes. RabbitMQ doubled it in 4.1.
+pub fn least_frame_max(server_properties: &FieldTable) -> u32 {
+    let text = |name| Some(server_properties.inner().get(name)?.as_long_string()?.to_string());
+    let version = text("version").filter(|_| text("product").is_some_and(|it| it.contains("RabbitMQ")));
+    let numbers =
+        version.iter().flat_map(|version| version.split('.')).map_while(|it| it.parse::<u32>().ok());
+    MIN_FRAME_MAX as u32 * if numbers.ge([4, 1]) { 2 } else { 1 }
+}
+
+/// What RabbitMQ offers by default.
+pub fn usual_offer() -> Tune {
+    Tune { channel_max: 2047, frame_max: 128 << 10, heartbeat: 60 }
 }
 
 pub fn encoded(properties: &FieldTable) -> Result<Box<[u8]>, Malformed> {

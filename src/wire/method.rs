@@ -30,11 +30,13 @@ method_ids! {
     ACCESS_REQUEST = (30, 10),
     EXCHANGE_DECLARE = (40, 10), EXCHANGE_DECLARE_OK = (40, 11), EXCHANGE_DELETE = (40, 20),
     EXCHANGE_DELETE_OK = (40, 21), EXCHANGE_BIND = (40, 30), EXCHANGE_UNBIND = (40, 40),
+    EXCHANGE_UNBIND_OK = (40, 51),
     QUEUE_DECLARE = (50, 10), QUEUE_DECLARE_OK = (50, 11), QUEUE_BIND = (50, 20), QUEUE_PURGE = (50, 30),
-    QUEUE_DELETE = (50, 40), QUEUE_UNBIND = (50, 50),
+    QUEUE_DELETE = (50, 40), QUEUE_UNBIND = (50, 50), QUEUE_UNBIND_OK = (50, 51),
     QOS = (60, 10), CONSUME = (60, 20), CONSUME_OK = (60, 21), CANCEL = (60, 30), CANCEL_OK = (60, 31),
     PUBLISH = (60, 40), RETURN = (60, 50), DELIVER = (60, 60), GET = (60, 70), GET_OK = (60, 71),
-    ACK = (60, 80), REJECT = (60, 90), RECOVER_ASYNC = (60, 100), RECOVER = (60, 110), NACK = (60, 120),
+    ACK = (60, 80), REJECT = (60, 90), RECOVER_ASYNC = (60, 100), RECOVER = (60, 110),
+    RECOVER_OK = (60, 111), NACK = (60, 120),
     CONFIRM_SELECT = (85, 10), CONFIRM_SELECT_OK = (85, 11),
     TX_SELECT = (90, 10), TX_COMMIT = (90, 20), TX_COMMIT_OK = (90, 21), TX_ROLLBACK = (90, 30),
     TX_ROLLBACK_OK = (90, 31),
@@ -95,6 +97,19 @@ pub fn encode(out: &mut Vec<u8>, channel: u16, class: &AMQPClass) -> Result<(), 
         gen_class(class)(Vec::new().into()).map_err(|_| Malformed("a name holds a NUL or is too long"))?;
     frame::put(out, Kind::Method, channel, |out| out.extend_from_slice(&payload.write));
     Ok(())
+}
+
+/// The consumer tag of a `basic.cancel`, and whether it asks for a reply.
+pub fn parse_cancel(arguments: &[u8]) -> Result<(&[u8], bool), Malformed> {
+    let mut reader = Reader(arguments);
+    Ok((reader.short_string()?, reader.u8()? & 1 == 0))
+}
+
+pub fn put_cancel(out: &mut Vec<u8>, channel: u16, tag: &[u8], wants_reply: bool) {
+    put_with(out, channel, MethodId::CANCEL, |out| {
+        put_short_string(out, tag);
+        out.push((!wants_reply).into());
+    });
 }
 
 /// From the arguments of a `basic.return`.
@@ -182,6 +197,7 @@ impl Code {
     pub const UNEXPECTED_FRAME: Self = Self(505, "UNEXPECTED_FRAME");
     pub const NOT_ALLOWED: Self = Self(530, "NOT_ALLOWED");
     pub const NOT_IMPLEMENTED: Self = Self(540, "NOT_IMPLEMENTED");
+    pub const INTERNAL_ERROR: Self = Self(541, "INTERNAL_ERROR");
 }
 
 /// A `connection.close` or a `channel.close`.

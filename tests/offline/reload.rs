@@ -105,7 +105,7 @@ fn an_unchanged_upstream_keeps_its_link_and_its_home_connections() {
 }
 
 #[test]
-fn a_changed_upstream_settles_what_it_has_while_the_new_one_takes_over() {
+fn a_changed_upstream_takes_over_at_once_but_nobody_overtakes_their_own_messages() {
     let [(old, at_old), (new, at_new)] = [(); 2].map(|()| Scripted::holding());
     let rules = [&old, &new].map(|broker| rules_before(broker, "publish_timeout = '60s'"));
     let keyway = Keyway::start(&rules[0]);
@@ -117,15 +117,20 @@ fn a_changed_upstream_settles_what_it_has_while_the_new_one_takes_over() {
         let caller = scope.spawn(|| keyway.publish(FAR, "events/k", "old").status);
         let pending = at_old.take(101);
         assert_eq!(keyway.reload(&rules[1]).status, 200);
-        far.publish([message("events", "k", "new")]);
+        far.publish([message("events", "k", "waits")]);
+        let mut other = keyway.client(FAR).confirming();
+        other.publish([message("events", "k", "passes")]);
         let first = at_new.next();
-        assert_eq!(first.message.text(), "new");
+        assert_eq!(first.message.text(), "passes");
         first.ack();
-        assert_eq!(far.confirms(51..=51).acked(), [51]);
+        assert_eq!(other.confirms(1..=1).acked(), [1]);
         pending.iter().for_each(|received| received.ack());
+        let second = at_new.next();
+        assert_eq!(second.message.text(), "waits");
+        second.ack();
         assert_eq!(caller.join().unwrap(), 200);
     });
-    assert_eq!([&mut near, &mut far].map(|client| client.confirms(1..=50).acked().len()), [50, 50]);
+    assert_eq!([near.confirms(1..=50).acked().len(), far.confirms(1..=51).acked().len()], [50, 51]);
     assert!(matches!(near.event(), Event::ConnectionClosed(reason) if reason.contains("another home")));
     assert_eq!((far.close(), keyway.metric("keyway_resends_total", "")), (vec![], 0));
     eventually("the old home connection is closed", || old.connections("test") == [State::Closed]);

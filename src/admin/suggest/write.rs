@@ -53,7 +53,7 @@ impl Suggestion {
             .collect();
         let anyone = snapshot.anyone();
         let lends_logins = callers.iter().any(|(caller, _)| caller.secret.is_some())
-            || anyone.is_some_and(|(_, secret, _)| secret.is_some());
+            || anyone.is_some_and(|anyone| anyone.secret.is_some());
         let largest = snapshot.limits.max_message_bytes;
         if largest != Limits::default().max_message_bytes {
             lines.push(format!("\n[limits]\nmax_message_bytes = {largest}"));
@@ -86,11 +86,11 @@ impl Suggestion {
             );
             lines.extend(tenant.replies.then(|| "replies = true".into()));
         }
-        if let Some((home, secret, vhosts)) = anyone {
+        if let Some(anyone) = anyone {
             lines.push(format!("\n{ABOUT_ANYONE}\n[tenants.{}]\nmode = \"report\"", emit::key(ANYONE)));
-            lines.extend(secret.map(|_| format!("secret = {}", variable("any login", "SECRET"))));
-            lines.push(format!("home = {}", emit::string(&snapshot.upstream(home).name)));
-            lines.extend(vhosts.map(vhosts_line));
+            lines.extend(anyone.secret.map(|_| format!("secret = {}", variable("any login", "SECRET"))));
+            lines.push(format!("home = {}", emit::string(&snapshot.upstream(anyone.home).name)));
+            lines.extend(anyone.vhosts.as_deref().map(vhosts_line));
         }
 
         for exchange in self

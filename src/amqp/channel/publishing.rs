@@ -12,8 +12,8 @@ use crate::amqp::context::{Context, Intake, Pause, Wires, close_for_refusal};
 use crate::insight::{Protocol, Tally};
 use crate::key::REPLY_QUEUE;
 use crate::policy::{Decision, Delivery, Refusal};
-use crate::publish::{Desk, Identity, OnReturn, Rewriter, changes_header};
-use crate::upstream::{Attribution, Fingerprint};
+use crate::publish::{Desk, Identity, Merge, OnReturn, Rewriter, changes_header};
+use crate::upstream::{Fingerprint, Origin};
 use crate::wire::content::{ContentHeader, Property};
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::message::Head;
@@ -27,7 +27,12 @@ const MAX_MANDATORY_IN_TRANSACTION: usize = 65_536;
 pub enum Arriving {
     Method,
     Header,
-    Body { left: u64, sink: Sink },
+    Body {
+        left: u64,
+        sink: Sink,
+    },
+    /// The broker has a part of a message that it must never get the rest of.
+    Cut,
 }
 
 pub enum Sink {
@@ -45,18 +50,23 @@ struct Admitted<'a> {
     tally: Tally,
     /// Of the first delivery's address.
     fingerprint: Fingerprint,
-    /// `None` if its deliveries are not mandatory.
-    attribution: Option<Attribution>,
+    /// Whether keyway makes it mandatory, to count what the broker drops.
+    is_watched: bool,
 }
 
 impl Channel {
     #[inline]
     pub fn is_streaming(&self) -> bool {
-        matches!(self.arriving, Arriving::Body { sink: Sink::Broker, .. })
+        matches!(self.arriving, Arriving::Body { sink: Sink::Broker, .. } | Arriving::Cut)
     }
 
     pub fn is_inside_message(&self) -> bool {
         !matches!(self.arriving, Arriving::Method)
+    }
+
+    /// Whether a cancel waits for the rest of a message.
+    pub fn withholds_cancel(&self) -> bool {
+        self.is_streaming() && self.consumers.has_work() && self.consumers.holds_messages()
     }
 
     /// Whether this channel holds budget that it gives back only after more of the client's frames.
@@ -80,6 +90,12 @@ impl Channel {
             Ok(Some(next)) if (next.kind, next.channel) == (Kind::Header, self.number) => {
                 self.handle_header(arguments, next, context, desk, wires)?;
                 *following = &following[next.bytes.len()..];
+                if let Arriving::Body { left, .. } = self.arriving
+                    && !frame::starts_with_body(following, self.number, left)
+                {
+                    arguments.clone_into(&mut self.publish);
+                    next.payload().clone_into(&mut self.header);
+                }
             }
             _ => {
                 arguments.clone_into(&mut self.publish);
@@ -100,6 +116,7 @@ impl Channel {
         let arguments = std::mem::take(&mut self.publish);
         let intake = self.handle_header(&arguments, frame, context, desk, wires);
         self.publish = arguments;
+        frame.payload().clone_into(&mut self.header);
         intake
     }
 
@@ -141,10 +158,8 @@ impl Channel {
         let (identity, insight) = (&*context.identity, &*context.insight);
         let mut verdict = desk.judge.weigh(recalled, identity, insight, header);
         let decision = verdict.decision;
-        // A return lacks the `BCC` that decided its route. In a transaction no fence helps, so its body must be hashed.
-        let is_told_by_body = publish.mandatory
-            && self.mode == Mode::Transaction
-            && (header.has_copies || decision.may_keep_old_key);
+        // In a transaction no fence can tell returns apart, so their bodies must.
+        let is_told_by_body = publish.mandatory && self.mode == Mode::Transaction;
         let streamed = match &decision.deliveries[..] {
             [only] if !is_told_by_body && self.stays_on_channel(only, identity, header) => Some(only),
             _ => None,
@@ -168,19 +183,28 @@ impl Channel {
         {
             return Err(Pause::ForShare(share.clone()).into());
         }
-        if let Some(Err(wait)) = context.bucket.as_ref().map(|bucket| bucket.take()) {
+        if let Some(Err(wait)) = context.bucket.as_ref().map(|bucket| bucket.take())
+            && !context.skips_rate
+        {
             return Err(Pause::OverRate(wait).into());
         }
 
         let limit = identity.snapshot.limits.max_message_bytes.get();
         let admitted = match verdict.admit(identity, insight, header, limit) {
             Ok(tally) => {
-                let attribution = self.attribution(publish, header, decision);
-                Admitted { publish, header, decision, tally, fingerprint: verdict.fingerprint, attribution }
+                self.has_asked_for_returns |= publish.mandatory;
+                let is_watched = !publish.mandatory
+                    && decision.watch_returns
+                    && self.mode != Mode::Transaction
+                    && !identity.snapshot.may_be_delayed(&identity.caller, decision, header);
+                Admitted { publish, header, decision, tally, fingerprint: verdict.fingerprint, is_watched }
             }
             Err(refusal) => return self.refuse_publish(&refusal),
         };
+        let refusal_by_successor =
+            context.successor.as_ref().and_then(|next| next.refusal_of(publish.address, header));
         let sink = match streamed {
+            _ if let Some(refusal) = refusal_by_successor => Err(refusal),
             _ if lacks_budget && !context.budget.has_overdraft() => Err(Refusal::Unsupported(
                 "the unfinished messages and transactions exceed max_buffered_bytes",
             )
@@ -200,26 +224,6 @@ impl Channel {
     fn refuse_publish(&mut self, refusal: &Refusal) -> Intake {
         self.refuse(close_for_refusal(refusal, MethodId::PUBLISH));
         Ok(())
-    }
-
-    #[inline]
-    fn attribution(
-        &mut self,
-        publish: &Publish<'_>,
-        header: &ContentHeader<'_>,
-        decision: &Decision,
-    ) -> Option<Attribution> {
-        if !publish.mandatory {
-            let is_watched = decision.watch_returns && self.mode != Mode::Transaction && !header.is_delayed;
-            return is_watched.then_some(Attribution::Watched);
-        }
-        self.has_asked_for_returns = true;
-        // A fence cannot separate returns that all wait for the commit.
-        Some(if self.mode == Mode::Transaction {
-            Attribution::Exact
-        } else {
-            Attribution::asked(header, decision)
-        })
     }
 
     /// An optional copy takes a link even to home, so that its failure cannot close the client's channel.
@@ -246,8 +250,8 @@ impl Channel {
 
     /// Whether the broker will say anything about a home delivery: by a confirm, or by a return or its absence.
     #[inline]
-    fn is_answered(&self, attribution: Option<Attribution>) -> bool {
-        attribution.is_some() || matches!(self.mode, Mode::Confirm { .. })
+    fn is_answered(&self, is_mandatory: bool) -> bool {
+        is_mandatory || matches!(self.mode, Mode::Confirm { .. })
     }
 
     fn keep_for_return(&mut self, head: Head, context: &Context) -> OnReturn {
@@ -266,17 +270,22 @@ impl Channel {
         rewriter: &mut Rewriter,
         wires: &mut Wires<'_>,
     ) -> Result<Sink, Box<Refusal>> {
-        let &Admitted { publish, header, decision, tally, fingerprint, attribution } = admitted;
+        let &Admitted { publish, header, decision, tally, fingerprint, is_watched } = admitted;
         let address = decision.address(delivery);
         let payload = rewriter.header_for(&context.identity, publish.address, header, delivery);
         self.check_home_copy(payload, context)?;
-        let fingerprint = attribution.map(|attribution| {
-            self.home.separate(attribution, wires.broker, self.number);
-            if publish.mandatory { fingerprint.with_header(payload) } else { fingerprint }
-        });
-        Publish::put(wires.broker, self.number, address, attribution.is_some());
+        let fingerprint = match publish.mandatory {
+            true => Some(fingerprint.with_header(payload)),
+            false => is_watched.then_some(fingerprint),
+        };
+        if let Some(fingerprint) = fingerprint {
+            let origin =
+                if keeps_original { Origin::of(publish.wire_address, header) } else { Origin::UNCHANGED };
+            self.home.separate(fingerprint, origin, wires.broker, self.number);
+        }
+        Publish::put(wires.broker, self.number, address, fingerprint.is_some());
         frame::put_payload(wires.broker, Kind::Header, self.number, payload);
-        if self.is_answered(attribution) {
+        if self.is_answered(fingerprint.is_some()) {
             let on_return = match publish.mandatory {
                 true if keeps_original => {
                     self.keep_for_return(Head::new(publish.address, header.payload), context)
@@ -284,7 +293,7 @@ impl Channel {
                 true => OnReturn::AsIs,
                 false => OnReturn::Nothing,
             };
-            self.home.push(fingerprint, self.ledger.open(1, tally, on_return));
+            self.home.push(fingerprint, self.ledger.open(Merge::new(1, false), tally, on_return));
         }
         Ok(Sink::Broker)
     }
@@ -325,13 +334,24 @@ impl Channel {
         if self.mode == Mode::Plain && self.home.unfenced() >= FENCE_EVERY as u64 {
             self.fence_unconfirmed(wires);
         }
+        self.write_cancels(wires);
     }
 
-    /// For when no more of the client's frames will be read.
-    pub fn drop_unfinished(&mut self) {
-        self.uncommitted_returns.clear();
-        if !self.is_streaming() {
-            self.arriving = Arriving::Method;
+    /// After a reload: a withheld body must not keep a withdrawn grant alive.
+    /// An error is one that only closing the connection can tell, since the broker has a part of the message.
+    pub fn review_unfinished(&mut self, context: &Context) -> Result<(), Close> {
+        let (Arriving::Body { .. }, Ok(publish), Ok(header)) =
+            (&self.arriving, Publish::parse(&self.publish), ContentHeader::parse(&self.header))
+        else {
+            return Ok(());
+        };
+        let Some(refusal) = context.rights().refusal_of(publish.address, &header) else { return Ok(()) };
+        let reason = close_for_refusal(&refusal, MethodId::PUBLISH);
+        if self.is_streaming() {
+            self.arriving = Arriving::Cut;
+            return Err(reason);
         }
+        self.refuse(reason);
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Channel, Fence, Mode};
 use crate::amqp::context::{Context, Wires};
 use crate::insight::Delivered;
-use crate::upstream::{Failure, Fingerprint};
+use crate::upstream::{Failure, Precision, Returned};
 use crate::wire::Malformed;
 use crate::wire::content::ContentHeader;
 use crate::wire::frame::{Frame, Kind};
@@ -15,10 +15,13 @@ use crate::wire::method::{self, Close, Confirm, Method, MethodId};
 /// The frame that the broker must send next.
 pub enum Departing {
     Method,
-    /// Of a delivery to a consumer, which streams through.
-    Header,
+    /// Of a delivery, which streams through unless the client must not get it.
+    Header {
+        is_relayed: bool,
+    },
     Body {
         left: u64,
+        is_relayed: bool,
     },
     Return(Box<Assembly>),
 }
@@ -27,7 +30,7 @@ impl Departing {
     /// Whether the client has a part of a message, so that no method may be sent on the channel.
     #[inline]
     pub fn is_mid_message(&self) -> bool {
-        matches!(self, Self::Header | Self::Body { .. })
+        matches!(self, Self::Header { is_relayed: true } | Self::Body { is_relayed: true, .. })
     }
 }
 
@@ -44,11 +47,13 @@ impl Channel {
         context: &mut Context,
         wires: &mut Wires<'_>,
     ) -> Result<(), Malformed> {
-        let left = match (frame.kind, &mut self.departing) {
+        let (left, is_relayed) = match (frame.kind, &mut self.departing) {
             (Kind::Method, Departing::Method) => return self.handle_reply(frame, context, wires),
-            (Kind::Header, Departing::Header) => ContentHeader::body_size_of(frame.payload())?,
-            (Kind::Body, Departing::Body { left }) => {
-                left.checked_sub(frame.payload().len() as u64).ok_or(OUT_OF_ORDER)?
+            (Kind::Header, Departing::Header { is_relayed }) => {
+                (ContentHeader::body_size_of(frame.payload())?, *is_relayed)
+            }
+            (Kind::Body, Departing::Body { left, is_relayed }) => {
+                (left.checked_sub(frame.payload().len() as u64).ok_or(OUT_OF_ORDER)?, *is_relayed)
             }
             (_, Departing::Return(assembly)) => {
                 if assembly.push(frame)?
@@ -61,8 +66,10 @@ impl Channel {
             }
             _ => return Err(OUT_OF_ORDER),
         };
-        self.departing = if left == 0 { Departing::Method } else { Departing::Body { left } };
-        wires.client.extend_from_slice(frame.bytes);
+        self.departing = if left == 0 { Departing::Method } else { Departing::Body { left, is_relayed } };
+        if is_relayed {
+            wires.client.extend_from_slice(frame.bytes);
+        }
         Ok(())
     }
 
@@ -77,14 +84,15 @@ impl Channel {
         let is_relayed = match method.id {
             MethodId::DELIVER | MethodId::GET_OK => {
                 self.write_answers(context, wires);
-                self.departing = Departing::Header;
-                true
+                let is_relayed = self.consumers.handle_delivery(method) && !self.is_told();
+                self.departing = Departing::Header { is_relayed };
+                is_relayed
             }
             MethodId::ACK | MethodId::NACK => {
                 self.handle_confirm(Confirm::parse(method)?, context);
                 false
             }
-            _ => self.handle_rare_reply(method, context, wires)?,
+            _ => self.handle_rare_reply(method, context, wires)? && !self.is_told(),
         };
         if is_relayed {
             wires.client.extend_from_slice(frame.bytes);
@@ -111,8 +119,8 @@ impl Channel {
             MethodId::FLOW_OK | MethodId::TX_COMMIT_OK | MethodId::TX_ROLLBACK_OK => {
                 let Some((tag, purpose)) = self.home.pass_fence() else { return Ok(true) };
                 self.settle_unconfirmed(tag, context);
-                if let Fence::Answer(reply) = purpose {
-                    method::put(wires.client, self.number, reply, &[]);
+                if let (Fence::Answer(reply), false) = (&purpose, self.is_told()) {
+                    method::put(wires.client, self.number, *reply, &[]);
                 }
                 return Ok(purpose == Fence::Clients);
             }
@@ -133,8 +141,13 @@ impl Channel {
                 self.awaited_replies = self.awaited_replies.saturating_sub(1);
             }
             MethodId::QUEUE_DECLARE_OK => self.name_queue(method.leading_name()?, context),
-            MethodId::CONSUME_OK => self.name_consumer(method.leading_name()?),
-            MethodId::CANCEL => self.forget_consumer(method.leading_name()?),
+            MethodId::QUEUE_UNBIND_OK | MethodId::EXCHANGE_UNBIND_OK => {
+                return Ok(self.awaited_unbinds.pop_front() != Some(false));
+            }
+            MethodId::CONSUME_OK => self.consumers.handle_consume_ok(method.leading_name()?),
+            MethodId::CANCEL => self.consumers.handle_broker_cancel(method.leading_name()?),
+            MethodId::CANCEL_OK => return Ok(self.consumers.handle_cancel_ok(method.leading_name()?)),
+            MethodId::RECOVER_OK => return Ok(self.consumers.handle_recover_ok()),
             _ => {}
         }
         Ok(true)
@@ -163,24 +176,31 @@ impl Channel {
     fn handle_return(&mut self, message: Message, context: &Context) {
         context.home_metrics.deliveries.add(Delivered::Returned, 1);
         let queued = |&publish: &u64| self.ledger.note_queued(publish, &context.insight);
-        match self.home.returned(Fingerprint::of_message(&message), queued) {
-            Some((tag, &mut publish)) => {
+        match self.home.returned(&message, queued) {
+            Returned::For { tag, delivery: &mut publish } => {
                 self.ledger.note_return(publish, message, &context.insight);
                 self.settle_unconfirmed(tag, context);
             }
-            None if self.has_asked_for_returns => self.ledger.queue_return(message),
-            None => {}
+            Returned::Forgotten | Returned::Unclear(Precision::Address) => {}
+            // Whether the client should get it depends on the other deliveries of the publish that it is for.
+            Returned::Unclear(Precision::Body) if self.mode != Mode::Transaction => {
+                self.home.candidates(|&mut publish| self.ledger.note_unclear_return(publish));
+            }
+            // It is the client's, and the broker's form of it is true.
+            Returned::Unclear(_) => self.ledger.queue_return(message),
         }
     }
 
     /// No more confirms will come. A publish that waits for one and has failed on a link must not go unanswered.
     pub fn handle_close_ok(&mut self, context: &Context) {
+        self.consumers.clear();
         self.settle_unconfirmed(u64::MAX, context);
         self.ledger.nack_failed();
     }
 
     /// The broker will say no more about the deliveries in flight, so any of them may be lost.
     pub fn abandon_home(&mut self, context: &Context) {
+        self.consumers.clear();
         context.home_metrics.deliveries.add(Delivered::Failed, self.home.len());
         while let Some(publish) = self.home.take_through(u64::MAX) {
             self.ledger.abandon(publish);

@@ -1,8 +1,9 @@
 //! The methods that a client sends on a channel.
 
 use super::{Channel, Fence, Mode};
-use crate::amqp::context::{Context, Intake, Wires, close_for_refusal};
-use crate::key::KeyBuf;
+use crate::amqp::context::{Context, Halt, Intake, Presence, Wires, close_for_refusal};
+use crate::amqp::trial::Spelling;
+use crate::key::REPLY_QUEUE;
 use crate::policy::{Action, KnownQueues, Refusal, Ruling, Scratch};
 use crate::publish::{Desk, Identity};
 use crate::wire::command::Command;
@@ -10,17 +11,8 @@ use crate::wire::frame::Frame;
 use crate::wire::method::{self, Close, Code, Method, MethodId};
 
 const MAX_GENERATED_QUEUES: usize = 65_536;
-const MAX_CONSUMERS: usize = 65_536;
 /// Only a client that does not wait for its answers has more than one.
 const MAX_OPEN_REQUESTS: usize = 1 << 20;
-
-/// Kept so that a reload which withdraws the right to its queue can end it.
-pub struct Consumer {
-    serial: u64,
-    /// Empty until the broker has chosen one.
-    tag: KeyBuf,
-    queue: KeyBuf,
-}
 
 impl Channel {
     #[inline]
@@ -35,7 +27,11 @@ impl Channel {
         let method = Method::parse(frame.payload())?;
         match method.id {
             MethodId::PUBLISH => self.handle_publish(method.arguments, following, context, desk, wires)?,
-            MethodId::ACK | MethodId::NACK | MethodId::REJECT => wires.broker.extend_from_slice(frame.bytes),
+            MethodId::ACK | MethodId::NACK | MethodId::REJECT => {
+                if self.consumers.handle_settlement(method, self.mode != Mode::Transaction) {
+                    wires.broker.extend_from_slice(frame.bytes);
+                }
+            }
             _ => self.handle_rare_request(frame, method, context, &mut desk.judge.scratch, wires)?,
         }
         Ok(())
@@ -49,12 +45,13 @@ impl Channel {
         context: &mut Context,
         scratch: &mut Scratch,
         wires: &mut Wires<'_>,
-    ) -> Result<(), Close> {
-        if self.home.open_fences() + self.awaited_queues.len() + self.awaited_consumers.len()
-            >= MAX_OPEN_REQUESTS
-        {
-            return Err(Close::new(Code::NOT_ALLOWED, "too many requests await their answers"));
+    ) -> Intake {
+        let awaited = [self.home.open_fences(), self.awaited_queues.len(), self.awaited_unbinds.len()];
+        if awaited.iter().sum::<usize>() + self.consumers.open_requests() >= MAX_OPEN_REQUESTS {
+            return Err(Close::new(Code::NOT_ALLOWED, "too many requests await their answers").into());
         }
+        // A consumer that the client is about to start may have the tag of one that keyway is ending.
+        self.write_cancels(wires);
         match method.id {
             MethodId::CHANNEL_CLOSE => {
                 self.begin_closing().client_sent_close();
@@ -74,18 +71,23 @@ impl Channel {
                 returns.for_each(|(message, _)| self.ledger.queue_return(message));
             }
             MethodId::FLOW => self.note_flow(Fence::Clients),
-            MethodId::CANCEL => self.forget_consumer(method.leading_name()?),
+            MethodId::CANCEL => {
+                return Ok(self.consumers.handle_client_cancel(method, wires.broker, self.number)?);
+            }
             MethodId::QOS | MethodId::RECOVER | MethodId::RECOVER_ASYNC => {}
             MethodId::CANCEL_OK | MethodId::FLOW_OK | MethodId::ACCESS_REQUEST => {}
             id => {
-                let handled = match Command::parse(method)? {
-                    Some(command) => self.handle_command(command, context, scratch, wires),
-                    None => context.identity.caller.permit_unknown(id).map(|()| {
-                        context.is_reusable = false;
-                        wires.broker.extend_from_slice(frame.bytes);
-                    }),
-                };
-                handled.unwrap_or_else(|refusal| self.refuse(close_for_refusal(&refusal, id)));
+                match Command::parse(method)? {
+                    Some(command) => self.handle_command(command, context, scratch, wires)?,
+                    None if context.presence == Presence::Revoked => {}
+                    None => match context.rights().caller.permit_unknown(id) {
+                        Ok(()) => {
+                            context.is_reusable = false;
+                            wires.broker.extend_from_slice(frame.bytes);
+                        }
+                        Err(refusal) => self.refuse(close_for_refusal(&refusal, id)),
+                    },
+                }
                 return Ok(());
             }
         }
@@ -97,7 +99,7 @@ impl Channel {
     fn leave_plain_mode(&mut self, mode: Mode, wires: &mut Wires<'_>) -> bool {
         let was_plain = self.mode == Mode::Plain;
         if was_plain {
-            if !self.home.is_empty() {
+            if self.home.unfenced() > 0 {
                 self.home.fence(Fence::Ours, wires.broker, self.number);
             }
             self.mode = mode;
@@ -119,10 +121,20 @@ impl Channel {
         context: &mut Context,
         scratch: &mut Scratch,
         wires: &mut Wires<'_>,
-    ) -> Result<(), Refusal> {
-        let Identity { snapshot, caller, .. } = &*context.identity;
+    ) -> Intake {
+        let takes_messages =
+            matches!(command.id, MethodId::CONSUME | MethodId::GET) && *command.names[0] != *REPLY_QUEUE;
+        if context.presence == Presence::Revoked || (takes_messages && context.presence == Presence::Gone) {
+            return Ok(());
+        }
+        let Identity { snapshot, caller, .. } = context.rights();
         let queues = KnownQueues { generated: &context.generated_queues, last: &self.last_queue };
-        let Ruling { action, reported } = snapshot.rule_on(caller, &mut command, queues, scratch);
+        let Ruling { action, reported, older_spelling } =
+            snapshot.rule_on(caller, &mut command, queues, scratch);
+        let older_spelling = older_spelling.filter(|_| action == Ok(Action::Relay));
+        if command.id == MethodId::QUEUE_DECLARE && older_spelling.is_some() && context.spelling.is_none() {
+            return Err(Halt::Try(command).into());
+        }
         for (refusal, is_enforced) in [(reported.as_ref(), false), (action.as_ref().err(), true)] {
             if let Some(refusal) = refusal {
                 context.insight.count_refused_command(
@@ -133,40 +145,57 @@ impl Channel {
                 );
             }
         }
-        let action = action?;
-        if command.id != MethodId::GET || self.last_read != command.names[0] {
+        if action.is_ok() && (command.id != MethodId::GET || self.last_read != command.names[0]) {
             context.insight.needs.note_command(&caller.name, &command);
         }
-        if let Action::Answer(reply) = action {
-            // The broker's answer to a fence stands in for ours, which so comes in its turn.
-            if command.expects_reply() {
-                method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
-                self.note_flow(Fence::Answer(reply));
+        let (id, spelling) = (command.id, context.spelling.take());
+        let sent = action.and_then(|action| match (action, older_spelling) {
+            (Action::Answer(reply), _) => {
+                // The broker's answer to a fence stands in for ours, which so comes in its turn.
+                if command.expects_reply() {
+                    method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
+                    self.note_flow(Fence::Answer(reply));
+                }
+                Ok(())
             }
-            return Ok(());
-        }
-        let [queue, tag, _] = &command.names;
+            (Action::Relay, Some(older)) if older.is_binding() => {
+                // Either binding may be there, and to remove one that is not is no error.
+                self.awaited_unbinds.extend(older.expects_reply().then_some(false));
+                older.put(wires.broker, self.number);
+                self.relay_command(command, context, wires)
+            }
+            (Action::Relay, Some(older)) if spelling == Some(Spelling::AsSent) => {
+                self.relay_command(older, context, wires)
+            }
+            (Action::Relay, _) => self.relay_command(command, context, wires),
+        });
+        sent.unwrap_or_else(|refusal| self.refuse(close_for_refusal(&refusal, id)));
+        Ok(())
+    }
+
+    fn relay_command(
+        &mut self,
+        mut command: Command,
+        context: &mut Context,
+        wires: &mut Wires<'_>,
+    ) -> Result<(), Refusal> {
+        let queue = &command.names[0];
         context.is_reusable &= !command.is_exclusive_declare();
         match command.id {
-            MethodId::CONSUME if self.consumers.len() == MAX_CONSUMERS => {
-                return Err(Refusal::Unsupported("a channel can have at most 65536 consumers"));
-            }
-            MethodId::CONSUME => {
-                self.consumes += 1;
-                self.consumers.push(Consumer {
-                    serial: self.consumes,
-                    queue: queue.clone(),
-                    tag: tag.clone(),
-                });
-                self.awaited_consumers.extend(command.expects_reply().then_some(self.consumes));
+            MethodId::CONSUME => self.consumers.add(&mut command)?,
+            MethodId::GET => {
+                self.last_read = queue.clone();
+                self.consumers.note_get(&command);
             }
             MethodId::QUEUE_DECLARE => {
                 self.last_queue = queue.clone();
                 self.awaited_queues.extend(command.expects_reply().then_some(queue.is_empty()));
                 self.awaits_last_name = queue.is_empty() && command.expects_reply();
             }
-            MethodId::GET => self.last_read = queue.clone(),
             MethodId::QUEUE_DELETE => _ = context.generated_queues.remove(queue),
+            MethodId::QUEUE_UNBIND | MethodId::EXCHANGE_UNBIND => {
+                self.awaited_unbinds.extend(command.expects_reply().then_some(true));
+            }
             _ => {}
         }
         command.put(wires.broker, self.number);
@@ -188,32 +217,13 @@ impl Channel {
         context.generated_queues.insert(name.into());
     }
 
-    /// From a `basic.consume-ok`.
-    pub(super) fn name_consumer(&mut self, tag: &[u8]) {
-        let serial = self.awaited_consumers.pop_front();
-        if let Some(consumer) =
-            self.consumers.iter_mut().rev().find(|consumer| Some(consumer.serial) == serial)
-        {
-            consumer.tag = tag.into();
-        }
-    }
-
-    /// An empty tag names no consumer: it would hide the ones that are still waiting for theirs.
-    pub(super) fn forget_consumer(&mut self, tag: &[u8]) {
-        if let Some(index) =
-            self.consumers.iter().position(|consumer| !tag.is_empty() && *consumer.tag == *tag)
-        {
-            self.consumers.remove(index);
-        }
-    }
-
     /// After a reload: closes the channel if it consumes from a queue that is no longer granted.
     pub fn review_consumers(&mut self, context: &Context, scratch: &mut Scratch) {
-        let Identity { snapshot, caller, .. } = &*context.identity;
-        if let Err(refusal) = self.consumers.iter().try_for_each(|consumer| {
-            snapshot.permit_consumer(caller, &consumer.queue, &context.generated_queues, scratch)
-        }) {
-            self.refuse(close_for_refusal(&refusal, MethodId::CONSUME));
+        let Identity { snapshot, caller, .. } = context.rights();
+        let permit =
+            |queue: &[u8]| snapshot.permit_consumer(caller, queue, &context.generated_queues, scratch);
+        if let Err(refusal) = self.consumers.review(context.now, permit) {
+            self.give_notice(close_for_refusal(&refusal, MethodId::CONSUME));
         }
     }
 }

@@ -39,6 +39,10 @@ impl Channels {
         self.by_number.iter().flatten().map(|channel| &**channel)
     }
 
+    pub fn get(&self, number: u16) -> Option<&Channel> {
+        self.by_number.get(usize::from(number))?.as_deref()
+    }
+
     pub fn insert(&mut self, number: u16) {
         self.remove(number);
         self.by_number.resize_with(self.by_number.len().max(usize::from(number) + 1), || None);

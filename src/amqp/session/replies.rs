@@ -1,6 +1,7 @@
 //! The home broker's frames: each goes to its channel, or is about the connection itself.
 
 use super::Session;
+use crate::amqp::closing::Closing;
 use crate::amqp::context::Wires;
 use crate::wire::Malformed;
 use crate::wire::frame::{self, Frame, Kind};
@@ -9,8 +10,18 @@ use crate::wire::method::{Close, Method, MethodId};
 impl Session {
     /// Handles the whole frames in `input`, and gives the number of bytes used.
     pub fn handle_broker(&mut self, input: &[u8], wires: &mut Wires<'_>) -> usize {
+        self.awaits_broker = self.trial.is_some();
+        if input.len() > frame::HEARTBEAT.len() {
+            self.watchdog.note_broker_progress(self.context.now);
+        }
+        let used = self.on_open_sides(wires, |session, wires| session.handle_broker_frames(input, wires));
+        self.closing.iter_mut().for_each(|closing| closing.answer_broker(0, wires));
+        used
+    }
+
+    fn handle_broker_frames(&mut self, input: &[u8], wires: &mut Wires<'_>) -> usize {
         let mut used = 0;
-        while self.has_broker() {
+        while self.has_broker() && !self.closing.as_ref().is_some_and(Closing::owes_broker_close_ok) {
             let handled = match Frame::split(&input[used..], frame::MAX_BROKER_PAYLOAD) {
                 Ok(None) => return used,
                 Ok(Some(frame)) => {
@@ -31,22 +42,26 @@ impl Session {
         if let Some(channel) = self.channels.touch(frame.channel) {
             return channel.handle_broker(frame, &mut self.context, wires);
         }
-        if (frame.kind, frame.channel) == (Kind::Method, 0) {
+        if let Some(trial) = self.trial.as_ref().filter(|trial| trial.channel == frame.channel) {
+            self.context.spelling = trial.handle_reply(Method::parse(frame.payload())?, wires.broker)?;
+            if self.context.spelling.is_some() {
+                (self.trial, self.awaits_broker) = (None, false);
+            }
+        } else if (frame.kind, frame.channel) == (Kind::Method, 0) {
             let method = Method::parse(frame.payload())?;
             match method.id {
                 MethodId::CONNECTION_CLOSE => {
                     let reason = Close::parse(method.arguments)?;
                     self.note_lost_home(&reason.to_string());
-                    let closing = self.begin_closing();
-                    closing.broker_sent_close(reason);
-                    closing.answer_broker(0, wires);
+                    self.channels.touch_all(|channel| channel.abandon_home(&self.context));
+                    self.begin_closing().broker_sent_close(reason);
                 }
                 MethodId::CONNECTION_CLOSE_OK => {
                     self.channels.touch_all(|channel| channel.handle_close_ok(&self.context));
                     self.begin_closing().broker_closed();
                 }
                 id @ (MethodId::BLOCKED | MethodId::UNBLOCKED) => {
-                    // The next client would not know.
+                    // A blocked connection is not reused: the next client would never get `connection.blocked`.
                     self.context.is_reusable = false;
                     let reason = (id == MethodId::BLOCKED).then(|| method.leading_name()).transpose()?;
                     self.blocked = reason.map(|reason| self.context.home_metrics.block(reason));

@@ -6,7 +6,8 @@ use amq_protocol::protocol::connection::AMQPMethod;
 use super::Session;
 use crate::amqp::channel::Channel;
 use crate::amqp::closing::Closing;
-use crate::amqp::context::{Halt, Intake, Pause, Wires};
+use crate::amqp::context::{Halt, Intake, Pause, Presence, Wires};
+use crate::amqp::trial::{Spelling, Trial};
 use crate::publish::Desk;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::method::{self, Close, Code, Method, MethodId};
@@ -14,6 +15,15 @@ use crate::wire::method::{self, Close, Code, Method, MethodId};
 impl Session {
     /// Handles the whole frames in `input`. Gives the number of bytes used, and what the rest waits for.
     pub fn handle_client(
+        &mut self,
+        input: &[u8],
+        desk: &mut Desk,
+        wires: &mut Wires<'_>,
+    ) -> (usize, Option<Pause>) {
+        self.on_open_sides(wires, |session, wires| session.handle_client_input(input, desk, wires))
+    }
+
+    fn handle_client_input(
         &mut self,
         input: &[u8],
         desk: &mut Desk,
@@ -31,7 +41,21 @@ impl Session {
                 Some(Halt::Pause(Pause::ForBudget)) if self.channels.iter().any(Channel::must_read_on) => {
                     self.context.must_read_on = true;
                 }
-                Some(Halt::Pause(pause)) => return (input.len() - rest.len(), Some(pause)),
+                Some(Halt::Pause(Pause::OverRate(_))) if self.must_not_wait_for_rate() => {
+                    self.context.skips_rate = true
+                }
+                Some(Halt::Pause(pause)) => {
+                    self.awaits_broker = matches!(pause, Pause::ForBroker);
+                    return (input.len() - rest.len(), Some(pause));
+                }
+                Some(Halt::Try(declare)) => {
+                    self.trial = self.spare_channel().map(|channel| Trial::start(declare, channel, wires));
+                    if self.trial.is_some() {
+                        self.awaits_broker = true;
+                        return (input.len() - rest.len(), Some(Pause::ForBroker));
+                    }
+                    self.context.spelling = Some(Spelling::Normalized);
+                }
                 Some(Halt::Error(reason)) => {
                     tracing::warn!(
                         tenant = self.context.identity.caller.name,
@@ -45,6 +69,18 @@ impl Session {
         (input.len(), None)
     }
 
+    fn must_not_wait_for_rate(&self) -> bool {
+        let is_gone = self.context.presence != Presence::Present;
+        self.is_told() || (is_gone && self.channels.iter().any(Channel::withholds_cancel))
+    }
+
+    fn spare_channel(&self) -> Option<u16> {
+        (1..=self.channel_max)
+            .rev()
+            .find(|&number| self.channels.get(number).is_none())
+            .filter(|_| self.channels.open < self.channel_max.into())
+    }
+
     /// Takes `frame` off the start of `input`, and those right after it that are for the same channel.
     #[inline(never)]
     fn handle_client_frames<'a>(
@@ -56,13 +92,16 @@ impl Session {
     ) -> Intake {
         let number = frame.channel;
         let Some(channel) = self.channels.touch(number).filter(|_| is_for_channel(frame)) else {
+            self.handle_client_control(frame, wires)?;
             *input = &input[frame.bytes.len()..];
-            return Ok(self.handle_client_control(frame, wires)?);
+            return Ok(());
         };
         loop {
             let mut following = &input[frame.bytes.len()..];
             channel.handle_client(frame, &mut following, &mut self.context, desk, wires)?;
-            (*input, self.context.must_read_on) = (following, false);
+            *input = following;
+            (self.context.must_read_on, self.context.skips_rate, self.context.spelling) =
+                (false, false, None);
             match Frame::split(input, self.context.frame_max) {
                 Ok(Some(next)) if next.channel == number && is_for_channel(next) => frame = next,
                 _ => return Ok(()),
@@ -71,7 +110,7 @@ impl Session {
     }
 
     #[inline(never)]
-    fn handle_client_control(&mut self, frame: Frame<'_>, wires: &mut Wires<'_>) -> Result<(), Close> {
+    fn handle_client_control(&mut self, frame: Frame<'_>, wires: &mut Wires<'_>) -> Intake {
         let id = match (frame.kind, frame.channel) {
             (Kind::Heartbeat, 0) => return Ok(()),
             (Kind::Method, _) => Method::parse(frame.payload())?.id,
@@ -79,26 +118,31 @@ impl Session {
                 return Err(Close::new(
                     Code::UNEXPECTED_FRAME,
                     format!("unexpected frame on channel {}", frame.channel),
-                ));
+                )
+                .into());
             }
         };
         match (frame.channel, id) {
+            (0, MethodId::CONNECTION_CLOSE | MethodId::CONNECTION_CLOSE_OK) if self.is_told() => {
+                self.lose_client()
+            }
             (0, MethodId::CONNECTION_CLOSE) => self.handle_close_request(),
+            (0, MethodId::UPDATE_SECRET) if self.is_told() => {}
             (0, MethodId::UPDATE_SECRET) => self.update_secret(frame, wires)?,
             (0, MethodId::BLOCKED | MethodId::UNBLOCKED) => {}
             (0, _) => {
-                return Err(
-                    Close::new(Code::COMMAND_INVALID, format!("unexpected method {id}")).caused_by(id)
-                );
+                return Err(Close::new(Code::COMMAND_INVALID, format!("unexpected method {id}"))
+                    .caused_by(id)
+                    .into());
             }
             (number, MethodId::CHANNEL_OPEN) => {
-                self.open_channel(number).map_err(|reason| reason.caused_by(id))?;
+                self.open_channel(number)?;
                 wires.broker.extend_from_slice(frame.bytes);
             }
             // Both can be left over from closes that crossed.
             (_, MethodId::CHANNEL_CLOSE_OK) => {}
             (number, MethodId::CHANNEL_CLOSE) => Close::put_ok(wires.client, number),
-            _ => return Err(Close::new(Code::CHANNEL_ERROR, "expected 'channel.open'").caused_by(id)),
+            _ => return Err(Close::new(Code::CHANNEL_ERROR, "expected 'channel.open'").caused_by(id).into()),
         }
         Ok(())
     }
@@ -112,14 +156,20 @@ impl Session {
         self.begin_closing().client_sent_close();
     }
 
-    fn open_channel(&mut self, number: u16) -> Result<(), Close> {
-        if self.channels.touch(number).is_some_and(|old| !old.closing().is_some_and(Closing::is_answered)) {
-            return Err(Close::new(Code::CHANNEL_ERROR, "second 'channel.open' seen"));
+    fn open_channel(&mut self, number: u16) -> Intake {
+        let error = |code, text| Err(Close::new(code, text).caused_by(MethodId::CHANNEL_OPEN).into());
+        if let Some(old) = self.channels.touch(number) {
+            if !old.closing().is_some_and(Closing::is_answered) {
+                return error(Code::CHANNEL_ERROR, "second 'channel.open' seen");
+            }
+            if !old.begin_closing().is_broker_closed() {
+                return Err(Pause::ForBroker.into());
+            }
         }
         self.channels.insert(number);
         // Channels that wait only for the client's `close-ok` are gone from the broker, which counts the rest.
         if self.channels.open > 2 * usize::from(self.channel_max) {
-            return Err(Close::new(Code::NOT_ALLOWED, "too many channels were never closed"));
+            return error(Code::NOT_ALLOWED, "too many channels were never closed");
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::record::{Record, is_routable, serial_of};
+use super::record::{Record, as_returned, is_routable, serial_of};
 use super::script::{BrokerEvent, Mode, Pick};
 use super::stream::{Heard, Stream, reply_to, short};
 use super::{FRAME_MAX, trace};
@@ -29,6 +29,7 @@ struct Channel {
     /// What an empty queue name stands for.
     last_queue: KeyBuf,
     last_tag: u64,
+    consumers: Vec<KeyBuf>,
     /// Tags and serials.
     unconfirmed: Vec<(u64, usize)>,
     uncommitted_returns: Vec<u8>,
@@ -55,6 +56,10 @@ impl Broker {
     pub fn is_fit_for_the_pool(&self) -> bool {
         let has_unread_close = self.has_sent_close && !self.sent.is_empty();
         has_unread_close || (!self.has_heard_close && self.channels.is_empty())
+    }
+
+    pub fn has_consumers(&self) -> bool {
+        self.is_open() && self.channels.values().any(|it| !it.has_sent_close && !it.consumers.is_empty())
     }
 
     pub fn close(&mut self) {
@@ -175,10 +180,26 @@ impl Channel {
             }
             _ => {}
         }
+        // keyway reads no other argument of a reply.
+        let name = match (method.id, Command::parse(method).unwrap()) {
+            (MethodId::CONSUME, Some(consume)) => {
+                let free = (0..)
+                    .map(|n| format!("tag{}", "'".repeat(n)))
+                    .map(|tag| KeyBuf::from_slice(tag.as_bytes()));
+                let mut tags = [consume.names[1].clone()].into_iter().chain(free);
+                let tag = tags.find(|tag| !tag.is_empty() && !self.consumers.contains(tag)).unwrap();
+                self.consumers.push_mut(tag).clone()
+            }
+            (MethodId::CANCEL, _) => {
+                let tag = KeyBuf::from_slice(method.leading_name().unwrap_or_default());
+                self.consumers.retain(|known| *known != tag);
+                tag
+            }
+            (MethodId::QUEUE_DECLARE, _) => b"amq.gen-1"[..].into(),
+            _ => b"any"[..].into(),
+        };
         if let Some(reply) = reply_to(method) {
-            // keyway reads only these two names.
-            let name = if reply == MethodId::QUEUE_DECLARE_OK { "amq.gen-1" } else { "tag" };
-            method::put(out, number, reply, &short(name));
+            method::put(out, number, reply, &[&[name.len() as u8], &name[..]].concat());
         }
     }
 
@@ -186,7 +207,7 @@ impl Channel {
         let is_queued = is_routable(copy);
         if mandatory && !is_queued {
             let out = if self.mode == Mode::Transaction { &mut self.uncommitted_returns } else { out };
-            copy.put_return(out, number, FRAME_MAX);
+            as_returned(copy).put_return(out, number, FRAME_MAX);
         }
         let serial = if record.is_noisy() { usize::MAX } else { serial_of(copy) };
         if let Some(fate) = record.fates.get_mut(serial) {

@@ -3,7 +3,7 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 
-use super::record::{Record, serial_of};
+use super::record::{Record, as_returned, serial_of};
 use super::script::{CHANNELS, EXCHANGES, KEYS, Mode, Publishing, QUEUES, Request};
 use super::stream::{Heard, Stream, reply_to, short};
 use super::{FRAME_MAX, trace};
@@ -26,6 +26,8 @@ pub struct Client {
     channels: BTreeMap<u16, Channel>,
     is_silent: bool,
     pub has_heard_the_end: bool,
+    /// Whether it was closed for nothing that it did.
+    pub is_dismissed: bool,
 }
 
 #[derive(Default)]
@@ -39,6 +41,10 @@ struct Channel {
     awaited: VecDeque<MethodId>,
     has_sent_close: bool,
     has_heard_close: bool,
+    /// Whether it has sent anything but plain publishes that every tenant may send home.
+    may_be_refused: bool,
+    /// How many publishes came before that.
+    harmless: usize,
 }
 
 impl Client {
@@ -51,6 +57,7 @@ impl Client {
             channels: BTreeMap::new(),
             is_silent: false,
             has_heard_the_end: false,
+            is_dismissed: false,
         }
     }
 
@@ -93,6 +100,12 @@ impl Client {
         let message = compose(publishing, serial as u16);
         message.put_publish(&mut channel.unsent, number, publishing.mandatory, OWN_FRAME_MAX);
         channel.serials.push(serial);
+        let Address { exchange, key } = message.head.address().parts();
+        channel.may_be_refused |= publishing.extra.below(32) < 13
+            || message.body.len() > 700
+            || ![&b"orders"[..], b"relayed"].contains(&exchange)
+            || !(key.starts_with(b"acme.") && !key.ends_with(b"secret"));
+        channel.harmless += usize::from(!channel.may_be_refused);
         channel.tagged.extend((channel.mode == Mode::Confirm).then_some(serial));
         record.add(message, publishing.mandatory);
         self.send_frames(number, publishing.frames.of(&[9, 9, 9, 9, 9, 1, 2, 3]));
@@ -105,6 +118,8 @@ impl Client {
         };
         let no_table = &[0; 4];
         let Some(channel) = self.ready(number) else { return };
+        channel.may_be_refused |=
+            !matches!(request, Request::Select(mode) if channel.mode == Mode::Plain || *mode == channel.mode);
         let (id, arguments) = match *request {
             Request::Select(Mode::Plain) => return,
             Request::Select(mode) => {
@@ -178,6 +193,13 @@ impl Client {
             }
             self.has_heard_the_end =
                 matches!(method.id, MethodId::CONNECTION_CLOSE | MethodId::CONNECTION_CLOSE_OK);
+            if method.id == MethodId::CONNECTION_CLOSE {
+                let text = Close::parse(method.arguments).unwrap().text;
+                self.is_dismissed =
+                    ["shutting down", "another home", "wrong secret"].iter().any(|it| text.contains(it))
+                        && !text.starts_with("NOT_ALLOWED");
+                Close::put_ok(&mut self.sent, 0);
+            }
             self.is_silent |= self.has_heard_the_end;
             return;
         }
@@ -228,6 +250,17 @@ impl Client {
         }
     }
 
+    /// What it wrote before it was told has arrived, as far as nothing can have been refused.
+    pub fn check_dismissal(&self, record: &mut Record) {
+        for channel in self.channels.values().filter(|it| it.mode != Mode::Transaction) {
+            let whole = channel.serials.len() - usize::from(!channel.unsent.is_empty());
+            for &serial in &channel.serials[..channel.harmless.min(whole)] {
+                assert_eq!(record.fates[serial].arrived, 1, "a message is lost to a close");
+                record.reached.dismissals += 1;
+            }
+        }
+    }
+
     /// Leaves nothing that only the client could finish.
     pub fn finish_work(&mut self) {
         for number in 1..=CHANNELS {
@@ -268,6 +301,7 @@ impl Channel {
         assert!(!fate.is_queued, "a queued message is returned");
         assert!(!fate.is_returned && fate.is_acked.is_none(), "a second or late return");
         let parts = |it: &Message| {
+            let it = as_returned(it);
             (written(|out| method::put_return(out, 1, it.head.address())), it.head.header().to_vec())
         };
         assert_eq!(

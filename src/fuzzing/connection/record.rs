@@ -1,9 +1,11 @@
 //! What really became of each message, and what `rules.toml` means, worked out without `policy`.
 
+use crate::fuzzing::frames::written;
 use crate::wire::command::Command;
 use crate::wire::content::{BCC, CC, ContentHeader, Property};
-use crate::wire::message::Message;
+use crate::wire::message::{Head, Message};
 use crate::wire::method::MethodId;
+use crate::wire::table;
 
 /// How often a run got into each part of the state machine.
 #[derive(Debug, Default)]
@@ -17,6 +19,7 @@ pub struct Reached {
     pub channel_errors: usize,
     pub budget_pauses: usize,
     pub clean_closes: usize,
+    pub dismissals: usize,
 }
 
 #[derive(Default)]
@@ -124,6 +127,21 @@ fn keys_of(message: &Message) -> Vec<String> {
     let copies = [CC, BCC].into_iter().filter_map(|name| headers.get(name)).flat_map(|list| list.strings());
     let keys = [message.head.address().parts().key].into_iter().chain(copies);
     keys.map(|key| String::from_utf8_lossy(key).into_owned()).collect()
+}
+
+/// RabbitMQ sorts the headers of a message that it returns, and leaves `BCC` out.
+pub fn as_returned(message: &Message) -> Message {
+    let header = ContentHeader::parse(message.head.header()).unwrap();
+    let mut entries = Vec::from_iter(header.headers.entries().filter(|(name, _)| *name != BCC));
+    entries.sort_by_key(|(name, _)| *name);
+    let table = written(|out| entries.iter().for_each(|&(name, value)| table::put_entry(out, name, value)));
+    let mut properties = header.properties();
+    if header.property(Property::Headers).is_some() {
+        properties.set(Property::Headers, &table);
+    }
+    let head =
+        Head::new(message.head.address().parts(), &written(|out| properties.put(out, header.body_size)));
+    Message { head, body: message.body.clone() }
 }
 
 /// The brokers' bindings. Queues are still bound to every old key.

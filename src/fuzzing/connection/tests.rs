@@ -6,6 +6,8 @@ use super::script::{EXCHANGES, Event, KEYS, Mode, Pick, Publishing, Rare, Reques
 
 const NACK: Event = Event::LinkAnswer { parcel: Pick(0), answer: Pick(12) };
 const NOTHING: Event = Event::Tick { seconds: Pick(0) };
+/// As a `Pick` for the share of the waiting bytes.
+const NOTHING_READ: u8 = 2;
 
 /// On one channel, with all that is sent read in the next turn.
 fn converse(mode: Mode, events: impl IntoIterator<Item = Event>) -> Reached {
@@ -85,4 +87,19 @@ fn in_a_transaction_a_return_is_not_taken_for_that_of_a_message_which_its_bcc_ro
     let step =
         |it| Step { event: Event::Publish(it), channel: 1, broker_read: Pick(0), client_read: Pick(0) };
     assert_eq!(play(&setup, [with_bcc, plain].map(step)).returns, 1);
+}
+
+#[test]
+fn what_is_written_while_the_close_is_on_its_way_arrives() {
+    let publish = || Event::Publish(message("orders", "acme.home"));
+    for mode in [Mode::Plain, Mode::Confirm] {
+        for cause in [Rare::Shutdown, Rare::Reload(Pick(2)), Rare::Reload(Pick(3))] {
+            let setup = Setup { is_restricted: true, hears_blocked: false, noise: Pick(0), modes: [mode; _] };
+            // keyway reads nothing of the second publish until the cause has come.
+            let step =
+                |(event, read)| Step { event, channel: 1, broker_read: Pick(0), client_read: Pick(read) };
+            let steps = [(publish(), 0), (publish(), NOTHING_READ), (Event::Rare(cause), NOTHING_READ)];
+            assert_eq!(play(&setup, steps.map(step)).dismissals, 2);
+        }
+    }
 }

@@ -9,7 +9,7 @@ use proptest::sample::Index;
 
 use super::*;
 use crate::testing::{header_with, seeded};
-use crate::upstream::{Attribution, Fingerprint, InFlight};
+use crate::upstream::{Fingerprint, InFlight, Origin, Precision, Returned};
 use crate::wire::address::Address;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::method::{self, Close, Code, Method, MethodId};
@@ -79,22 +79,21 @@ impl World {
             self.ledger.open_settled();
             return;
         }
-        let publish = self.ledger.open(count, Tally::default(), OnReturn::AsIs);
+        let publish = self.ledger.open(Merge::new(count, false), Tally::default(), OnReturn::AsIs);
         let tag = self.truth.len() as u64;
-        let fingerprint = Fingerprint::of_message(&message(tag));
+        let fingerprint = Fingerprint::of_message(&message(tag), Precision::Body);
         for (broker, returns) in
             copies.into_iter().enumerate().filter_map(|(broker, copy)| Some((broker, copy?)))
         {
             let in_flight = &mut self.in_flight[broker];
-            in_flight.separate(Attribution::Exact, &mut Vec::new(), 1);
+            in_flight.separate(fingerprint, Origin::UNCHANGED, &mut Vec::new(), 1);
             in_flight.push(Some(fingerprint), publish);
             self.broker_open[broker].insert(in_flight.last_tag(), tag);
             if returns {
-                self.ledger.note_return(
-                    *in_flight.returned(fingerprint, |_| {}).unwrap().1,
-                    message(tag),
-                    &INSIGHT,
-                );
+                let Returned::For { delivery, .. } = in_flight.returned(&message(tag), |_| {}) else {
+                    panic!("the return is not recognized");
+                };
+                self.ledger.note_return(*delivery, message(tag), &INSIGHT);
             }
         }
     }
@@ -167,7 +166,8 @@ proptest! {
 fn no_range_covers_a_publish_that_closed_the_channel() {
     let mut ledger = Ledger::default();
     ledger.select_confirms();
-    let [first, second, third] = [(); 3].map(|()| ledger.open(1, Tally::default(), OnReturn::Nothing));
+    let [first, second, third] =
+        [(); 3].map(|()| ledger.open(Merge::new(1, false), Tally::default(), OnReturn::Nothing));
     let refused = Failure::Refused(Close::new(Code::NOT_FOUND, "no exchange"));
     assert!(ledger.settle(second, Err(refused.into()), &INSIGHT).is_err());
     [first, third].into_iter().for_each(|publish| ledger.settle(publish, Ok(()), &INSIGHT).unwrap());

@@ -1,4 +1,7 @@
 //! One channel of a link: the parcels that wait for it, and those that await the broker's confirm.
+//!
+//! A channel error costs the confirms of everything in flight. So a parcel that the broker may well refuse
+//! goes on *trial*: alone, with a fence behind it. The fence's answer shows that the broker took it.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -6,13 +9,15 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use crate::policy::Refusal;
-use crate::upstream::receipts::{Pending, Receipts};
-use crate::upstream::{Attribution, Failure, Fingerprint, InFlight, Parcel};
+use crate::upstream::receipts::{Pending, Receipts, WasReturned};
+use crate::upstream::{Failure, Fingerprint, InFlight, Origin, Parcel, Precision, Returned};
 use crate::wire::Malformed;
-use crate::wire::command::Command;
 use crate::wire::frame::{self, Frame};
 use crate::wire::message::Assembly;
 use crate::wire::method::{self, Close, Code, MethodId};
+
+/// The least that a version of RabbitMQ allows by default.
+const USUAL_LARGEST_BODY: usize = 16 << 20;
 
 /// A tenant's name, a NUL, and an exchange.
 pub type LaneKey = SmallVec<[u8; 48]>;
@@ -23,40 +28,42 @@ pub struct Lane {
     pub waiting: VecDeque<Pending>,
     pub sent: InFlight<Pending>,
     pub returning: Option<Assembly>,
-    /// Whether the broker has ever confirmed a message here.
-    pub proven: bool,
+    /// `None` until the broker has taken a message here, and so shown that the exchange can be used.
+    accepted: Option<Demands>,
     pub last_used: Instant,
+    /// Whether it is in line to write.
+    pub is_listed: bool,
 }
 
 #[derive(PartialEq, Eq)]
 pub enum Stage {
     Opening,
     Ready,
+    Trial(Demands),
     Closing,
 }
 
+/// What a message asks of the broker, beyond the use of its exchange.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Demands {
+    body_size: usize,
+    impersonates: bool,
+}
+
 impl Lane {
-    pub fn open(key: LaneKey, exchange: &[u8], channel: u16, now: Instant, out: &mut Vec<u8>) -> Self {
+    pub fn open(key: LaneKey, channel: u16, now: Instant, out: &mut Vec<u8>) -> Self {
         method::put(out, channel, MethodId::CHANNEL_OPEN, &[0]);
         method::put(out, channel, MethodId::CONFIRM_SELECT, &[0]);
-        if !exchange.is_empty() {
-            Command::exchange_check(exchange).put(out, channel);
-        }
         Self {
             key,
             stage: Stage::Opening,
             waiting: VecDeque::new(),
             sent: InFlight::default(),
             returning: None,
-            proven: false,
+            accepted: None,
             last_used: now,
+            is_listed: false,
         }
-    }
-
-    /// The default exchange always exists, and the broker refuses to be asked.
-    pub fn last_opening_reply(&self) -> MethodId {
-        let is_default = self.key.iter().position(|&byte| byte == 0) == Some(self.key.len() - 1);
-        if is_default { MethodId::CONFIRM_SELECT_OK } else { MethodId::EXCHANGE_DECLARE_OK }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,15 +74,25 @@ impl Lane {
         std::iter::from_fn(|| self.sent.take_through(u64::MAX))
     }
 
-    pub fn send(
-        &mut self,
-        pending: Pending,
-        channel: u16,
-        frame_max: usize,
-        receipts: &mut Receipts,
-        out: &mut Vec<u8>,
-    ) {
-        let Parcel { message, attribution, .. } = &*pending.parcel;
+    /// What the lane will have shown once the broker takes `parcel`, if that is more than it has so far.
+    #[inline]
+    fn new_demands(&self, parcel: &Parcel) -> Option<Demands> {
+        let known = self.accepted.unwrap_or(Demands { body_size: USUAL_LARGEST_BODY, impersonates: false });
+        let body_size = known.body_size.max(parcel.message.body.len());
+        let demands = Demands { body_size, impersonates: known.impersonates || parcel.impersonates };
+        Some(demands).filter(|demands| Some(*demands) != self.accepted)
+    }
+
+    #[inline]
+    pub fn can_send(&self) -> bool {
+        let can_go = |next: &Pending| self.sent.is_empty() || self.new_demands(&next.parcel).is_none();
+        self.stage == Stage::Ready && self.waiting.front().is_some_and(can_go)
+    }
+
+    /// Call only if [`Lane::can_send`].
+    pub fn send_next(&mut self, channel: u16, frame_max: usize, receipts: &mut Receipts, out: &mut Vec<u8>) {
+        let Some(pending) = self.waiting.pop_front() else { return };
+        let Parcel { message, on_return, .. } = &*pending.parcel;
         let (size, limit) = (message.head.header().len(), frame_max - frame::OVERHEAD);
         if size > limit {
             let refusal = Close::new(Code::PRECONDITION_FAILED, Refusal::HeaderTooLarge { size, limit });
@@ -84,41 +101,43 @@ impl Lane {
         if pending.was_sent {
             receipts.metrics.resends.inc();
         }
-        // Publishers share the lane, and a fence between the watched and the rest would come at every turn.
-        let attribution =
-            attribution.map(|it| if it == Attribution::Watched { Attribution::Exact } else { it });
-        attribution.into_iter().for_each(|attribution| self.sent.separate(attribution, out, channel));
-        message.put_publish(out, channel, attribution.is_some(), frame_max);
-        self.sent.push(attribution.map(|_| Fingerprint::PENDING), pending);
+        let fingerprint = on_return.map(|precision| Fingerprint::of_message(message, precision));
+        fingerprint.into_iter().for_each(|it| self.sent.separate(it, Origin::UNCHANGED, out, channel));
+        message.put_publish(out, channel, fingerprint.is_some(), frame_max);
+        let trial = self.new_demands(&pending.parcel);
+        self.sent.push(fingerprint, pending);
+        if let Some(demands) = trial {
+            self.sent.fence((), out, channel);
+            self.stage = Stage::Trial(demands);
+        }
     }
 
-    pub fn fingerprinted(&mut self) -> &mut InFlight<Pending> {
-        self.sent.refine(|pending| Fingerprint::of_message(&pending.parcel.message));
-        &mut self.sent
+    pub fn handle_fence_answer(&mut self) {
+        self.sent.pass_fence();
+        if let (Stage::Trial(demands), 0) = (&self.stage, self.sent.open_fences()) {
+            (self.accepted, self.stage) = (Some(*demands), Stage::Ready);
+        }
     }
 
     pub fn handle_return_content(&mut self, frame: Frame<'_>) -> Result<(), Malformed> {
         let mut assembly = self.returning.take().ok_or(Malformed("content without a return"))?;
         if !assembly.push(frame)? {
             self.returning = Some(assembly);
-        } else if let Some((_, pending)) =
-            self.fingerprinted().returned(Fingerprint::of_message(&assembly.finish()), |_| {})
-        {
-            pending.was_returned = true;
+            return Ok(());
+        }
+        match self.sent.returned(&assembly.finish(), |_| {}) {
+            Returned::For { delivery, .. } => delivery.was_returned = WasReturned::Yes,
+            Returned::Forgotten | Returned::Unclear(Precision::Address) => {}
+            Returned::Unclear(_) => self.sent.candidates(|it| it.was_returned = WasReturned::Perhaps),
         }
         Ok(())
     }
 
-    /// The broker closed the channel. What was never sent stays in `waiting`, to be tried on a new one.
+    /// The broker closed the channel. What stays in `waiting` is to be tried on a new one.
     pub fn settle_closed(&mut self, close: &Close, receipts: &mut Receipts) {
         let refused = Failure::Refused(close.clone());
-        if self.stage == Stage::Opening {
-            return self.waiting.drain(..).for_each(|pending| receipts.fail(pending, refused.clone()));
-        }
-        let bars_exchange = ["cannot publish to internal exchange", "access to exchange"];
-        let none_arrived = !self.proven && bars_exchange.iter().any(|words| close.text.contains(words));
-        let failure = if none_arrived || (self.sent.len() == 1 && close.cause == MethodId::PUBLISH) {
-            refused
+        let failure = if self.sent.len() == 1 && close.cause == MethodId::PUBLISH {
+            refused.clone()
         } else {
             Failure::Unknown(format!(
                 "the broker closed the channel with {}, before it confirmed",
@@ -126,5 +145,13 @@ impl Lane {
             ))
         };
         self.take_sent().for_each(|pending| receipts.fail(pending, failure.clone()));
+        // Only its text tells a refused exchange from a refused key.
+        let bars_exchange = close.is(Code::NOT_FOUND)
+            || ["cannot publish to internal exchange", "access to exchange"]
+                .iter()
+                .any(|it| close.text.contains(it));
+        if self.stage == Stage::Opening || bars_exchange {
+            self.waiting.drain(..).for_each(|pending| receipts.fail(pending, refused.clone()));
+        }
     }
 }

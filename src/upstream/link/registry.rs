@@ -42,6 +42,16 @@ impl Links {
         }
     }
 
+    /// Closes the links and warm connections that an upstream has in reserve. False if there are none.
+    pub fn make_room(&self, upstream: &str) -> bool {
+        let open = self.open.lock();
+        let spare = open
+            .iter()
+            .filter(|(key, link)| key.upstream.name == upstream && link.state.is_spare.load(Relaxed));
+        let count = spare.inspect(|(_, link)| link.state.must_make_room.store(true, Relaxed)).count();
+        self.brokers.pool.make_room(upstream) || count > 0
+    }
+
     /// Starts the link if there is none. It dials only once it is used.
     pub fn get(self: &Arc<Self>, key: LinkKey) -> Result<Link, Failure> {
         let mut open = self.open.lock();
@@ -57,6 +67,7 @@ impl Links {
             state: Arc::default(),
             share: self.brokers.shares.of(&key.upstream.name),
             metrics: self.brokers.insight.health.upstream(&key.upstream.name),
+            held: None,
         };
         let task = Task::new(self.clone(), key.clone(), &link, requests);
         self.tasks.spawn(task.run());

@@ -1,7 +1,7 @@
 //! Drives a link's [`Lanes`]: dialing on demand, reconnecting, and closing when idle.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
@@ -10,15 +10,16 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Interval;
 
+use super::login::{LoginCheck, RECHECK_MARGIN};
 use super::{Link, LinkKey, Links, Request, State};
+use crate::insight::UpstreamMetrics;
 use crate::net::{Beat, Socket, every};
-use crate::upstream::dial::{self, DialError};
+use crate::panics;
+use crate::upstream::dial::{DialError, Opened};
 use crate::upstream::lanes::{Ended, IDLE, Lanes};
 use crate::upstream::{Failure, LOGIN_LIFETIME};
 use crate::wire::method::{Close, Code};
 
-/// How long before the end of [`LOGIN_LIFETIME`] the broker is asked again.
-const RECHECK_MARGIN: Duration = Duration::from_secs(1);
 /// How often a write is put off while more parcels keep coming.
 const MOST_YIELDS: u8 = 3;
 const TICK: Duration = Duration::from_millis(100);
@@ -34,16 +35,14 @@ pub(super) struct Task {
     inbox: Vec<Request>,
     state: Arc<State>,
     verifications: Vec<oneshot::Sender<Result<(), Failure>>>,
+    metrics: Arc<UpstreamMetrics>,
     lanes: Lanes,
+    /// Why the lanes are not sending, when it is for want of a login check.
+    hindrance: Option<&'static str>,
     ticks: Interval,
     last_request: Instant,
-    /// When the broker last accepted the login, and the dial that is asking it again.
-    logged_in: Instant,
-    recheck: Option<Recheck>,
     yields: u8,
 }
-
-type Recheck = Pin<Box<dyn Future<Output = Result<(), DialError>> + Send>>;
 
 impl Task {
     pub fn new(
@@ -59,63 +58,50 @@ impl Task {
             inbox: Vec::new(),
             state: link.state.clone(),
             verifications: Vec::new(),
+            metrics: link.metrics.clone(),
             lanes: Lanes::new(link.metrics.clone()),
+            hindrance: None,
             ticks: every(TICK),
             last_request: Instant::now(),
-            logged_in: Instant::now(),
-            recheck: None,
             yields: 0,
         }
     }
 
     pub async fn run(mut self) {
+        while panics::survive_async(self.serve()).await.is_none() {
+            // Dropping a parcel tells its publisher that its fate is unknown.
+            self.lanes = Lanes::new(self.metrics.clone());
+            self.note_disconnected();
+            tokio::time::sleep(panics::RESTART_PAUSE).await;
+        }
+    }
+
+    async fn serve(&mut self) {
         let mut backoff = FIRST_BACKOFF;
         while poll_fn(|cx| self.poll_demand(cx)).await {
-            let LinkKey { upstream, login, vhost, .. } = self.key.clone();
-            let brokers = self.links.brokers.clone();
-            let dial = async {
-                let broker = dial::greet(&upstream, &brokers.suspects).await?;
-                brokers.topologies.ensure(&upstream.name).await;
-                broker.open_own(&login, &vhost, "link").await
-            };
-            let started = Instant::now();
+            let (key, links, started) = (self.key.clone(), self.links.clone(), Instant::now());
+            let (brokers, upstream) = (&links.brokers, &key.upstream.name);
+            let dial = key.dial(brokers, "link").open_in(&key.vhost, || links.make_room(upstream));
             let cause = match self.meanwhile(dial).await {
-                Ok((mut socket, limits)) => {
-                    self.lanes.connected(limits);
-                    (self.logged_in, self.recheck) = (Instant::now(), None);
-                    self.state.is_connected.store(true, Relaxed);
-                    let lost = poll_fn(|cx| self.poll_connection(&mut socket, cx)).await;
-                    self.state.is_connected.store(false, Relaxed);
-                    let Err(cause) = lost else {
-                        self.lanes.disconnected("it is being dialed".into());
-                        self.links
-                            .tasks
-                            .spawn(async { socket.close(&Close::new(Code::SUCCESS, "unused")).await });
-                        continue;
-                    };
-                    tracing::warn!(upstream = upstream.name, cause, "link lost");
-                    brokers.topologies.doubt(&upstream.name);
-                    tokio::spawn(socket.flush_and_close());
+                Ok(opened) => {
+                    let Err(cause) = self.use_connection(opened).await else { continue };
+                    tracing::warn!(upstream, cause, "link lost");
+                    brokers.topologies.doubt(upstream);
+                    brokers.contacts.of(&key.upstream).report_trouble();
                     cause
                 }
-                Err(DialError::Refused(close)) => {
-                    tracing::warn!(
-                        upstream = upstream.name,
-                        user = login.user,
-                        cause = close.text,
-                        "link refused"
-                    );
-                    let failure = Failure::Login(close);
-                    self.lanes.fail_unassigned(&failure);
-                    self.lanes.send_answers(Instant::now());
-                    self.answer_verifications(Err(failure));
+                Err(DialError::Refused(close) | DialError::Unacceptable(close)) => {
+                    self.refuse(&Failure::Login(close));
                     continue;
                 }
-                Err(DialError::Unreachable(cause)) => {
-                    self.answer_verifications(Err(Failure::Unavailable(format!(
-                        "the broker is unavailable: {cause}"
+                Err(error @ (DialError::Full(_) | DialError::Unreachable(_))) => {
+                    if matches!(error, DialError::Unreachable(_)) {
+                        brokers.contacts.of(&key.upstream).report_trouble();
+                    }
+                    self.answer_verifications(Err(&Failure::Unavailable(format!(
+                        "the broker is unavailable: {error}"
                     ))));
-                    cause
+                    error.to_string()
                 }
             };
             self.lanes.disconnected(cause);
@@ -126,8 +112,44 @@ impl Task {
         }
     }
 
-    fn answer_verifications(&mut self, verdict: Result<(), Failure>) {
-        self.verifications.drain(..).for_each(|waiter| drop(waiter.send(verdict.clone())));
+    /// Ends well when the connection is no longer needed, and otherwise with the cause of its loss.
+    async fn use_connection(&mut self, opened: Opened) -> Result<(), String> {
+        let Opened { mut socket, offer, logged_in, contact: _kept, .. } = opened;
+        let (brokers, upstream) = (self.links.brokers.clone(), self.key.upstream.clone());
+        self.meanwhile(socket.beating_during(brokers.topologies.ensure(&upstream.name))).await;
+        self.lanes.connected(offer);
+        let mut login = self.key.is_foreign.then(|| LoginCheck::new(logged_in));
+        *self.state.verified_until.lock() = login.as_ref().map(|login| login.valid_until);
+        let ended = poll_fn(|cx| self.poll_connection(&mut socket, &mut login, cx)).await;
+        self.note_disconnected();
+        if ended.is_ok() {
+            self.lanes.disconnected("it is being dialed".into());
+            self.links.tasks.spawn(async { socket.close(&Close::new(Code::SUCCESS, "unused")).await });
+        } else {
+            tokio::spawn(socket.flush_and_close());
+        }
+        ended
+    }
+
+    fn note_disconnected(&mut self) {
+        *self.state.verified_until.lock() = None;
+        self.state.is_spare.store(false, Relaxed);
+        self.hindrance = None;
+    }
+
+    /// Fails all that waits for a login which the broker has turned down.
+    fn refuse(&mut self, failure: &Failure) {
+        if self.lanes.has_unsent() || !self.verifications.is_empty() {
+            let (upstream, user) = (&self.key.upstream.name, &self.key.login.user);
+            tracing::warn!(upstream, user, cause = failure.to_string(), "link refused");
+        }
+        self.lanes.fail_unsent(failure);
+        self.lanes.send_answers(Instant::now());
+        self.answer_verifications(Err(failure));
+    }
+
+    fn answer_verifications(&mut self, verdict: Result<(), &Failure>) {
+        self.verifications.drain(..).for_each(|waiter| drop(waiter.send(verdict.map_err(Failure::clone))));
     }
 
     /// Takes in requests and times parcels out. Returns the time, if a tick has passed.
@@ -146,7 +168,7 @@ impl Task {
         let mut ticked = None;
         while self.ticks.poll_tick(cx).is_ready() {
             let now = *ticked.insert(Instant::now());
-            self.lanes.expire(now);
+            self.lanes.expire(now, self.hindrance);
             self.lanes.send_answers(now);
         }
         ticked
@@ -180,55 +202,57 @@ impl Task {
 
     fn idle_limit(&self) -> Duration {
         match self.key.is_foreign {
+            _ if self.state.must_make_room.swap(false, Relaxed) => Duration::ZERO,
             _ if self.state.is_outdated.load(Relaxed) => TICK,
             true => LOGIN_LIFETIME,
             false => IDLE,
         }
     }
 
-    /// New callers come in on the strength of the link's login, so the broker is asked again whether it holds.
-    fn start_recheck(&mut self, now: Instant) {
-        if self.key.is_foreign
-            && self.recheck.is_none()
-            && now - self.logged_in > LOGIN_LIFETIME - RECHECK_MARGIN
-        {
-            let LinkKey { upstream, login, vhost, .. } = self.key.clone();
-            let brokers = self.links.brokers.clone();
-            self.logged_in = now;
-            self.recheck = Some(Box::pin(async move {
-                let (socket, _) = dial::greet(&upstream, &brokers.suspects)
-                    .await?
-                    .open_own(&login, &vhost, "login check")
-                    .await?;
-                socket.close(&Close::new(Code::SUCCESS, "checked")).await;
-                Ok(())
-            }));
+    /// Gives what the last check says of the login, once the waiting verifications have been told.
+    fn poll_login(&mut self, login: &mut LoginCheck, cx: &mut Context<'_>) -> Option<Result<(), Failure>> {
+        let now = Instant::now();
+        if now - self.last_request < RECHECK_MARGIN || self.lanes.has_unsent() {
+            login.start_if_due(now, &self.key, &self.links.brokers);
         }
+        if login.poll(now, cx) {
+            *self.state.verified_until.lock() = Some(login.valid_until);
+        }
+        let verdict = login.verdict(now)?;
+        match verdict {
+            Err(failure @ Failure::Login(_)) => self.refuse(failure),
+            verdict => self.answer_verifications(verdict),
+        }
+        Some(verdict.map_err(Failure::clone))
     }
 
-    /// Ends well when the connection is no longer needed, and otherwise with the cause of its loss.
-    fn poll_connection(&mut self, socket: &mut Socket, cx: &mut Context<'_>) -> Poll<Result<(), String>> {
+    fn poll_connection(
+        &mut self,
+        socket: &mut Socket,
+        login: &mut Option<LoginCheck>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), String>> {
         loop {
-            if let Some(now) = self.poll_requests(cx) {
+            let ticked = self.poll_requests(cx);
+            let verdict = match login {
+                Some(login) => self.poll_login(login, cx),
+                None => Some(Ok(())),
+            };
+            self.hindrance =
+                (verdict != Some(Ok(()))).then_some("it cannot be asked whether the login still holds");
+            if let Some(now) = ticked {
                 if socket.tick(now) == Beat::Silent {
                     return Poll::Ready(Err("the broker missed its heartbeats".into()));
                 }
-                if !self.lanes.has_parcels()
-                    && (now - self.last_request > self.idle_limit() || self.links.closing.is_cancelled())
-                {
+                let is_spare = !self.lanes.has_parcels() && self.verifications.is_empty();
+                let is_unwanted = now - self.last_request >= self.idle_limit()
+                    || self.links.closing.is_cancelled()
+                    || matches!(verdict, Some(Err(Failure::Login(_))));
+                if is_spare && is_unwanted {
                     return Poll::Ready(Ok(()));
                 }
                 self.lanes.close_idle(now, socket.output.tail());
-                self.start_recheck(now);
             }
-            if let Some(Poll::Ready(result)) = self.recheck.as_mut().map(|recheck| recheck.as_mut().poll(cx))
-            {
-                self.recheck = None;
-                if let Err(DialError::Refused(close)) = result {
-                    return Poll::Ready(Err(close.to_string()));
-                }
-            }
-            self.answer_verifications(Ok(()));
             // The tasks that are ready have their turn first, so that one write carries all their parcels.
             if self.lanes.take_news() && self.yields < MOST_YIELDS {
                 self.yields += 1;
@@ -247,8 +271,11 @@ impl Task {
                 }
             }
             let (backlog, room) = (socket.backlog(), WRITE_BYTES.saturating_sub(socket.backlog()));
-            self.lanes.write(self.last_request, socket.output.tail(), room);
+            if self.hindrance.is_none() {
+                self.lanes.write(self.last_request, socket.output.tail(), room);
+            }
             self.lanes.send_answers(Instant::now());
+            self.state.is_spare.store(!self.lanes.has_parcels(), Relaxed);
             let has_more = socket.backlog() - backlog >= room;
             let is_flushed = socket.poll_flush(cx).map_err(|error| error.to_string())?.is_ready();
             if !(has_read || (has_more && is_flushed)) {

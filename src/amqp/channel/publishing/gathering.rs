@@ -10,8 +10,8 @@ use crate::amqp::channel::{Channel, Mode};
 use crate::amqp::context::{Context, Wires};
 use crate::insight::Tally;
 use crate::policy::{Delivery, Refusal, UpstreamId};
-use crate::publish::{Identity, OnReturn, Rewriter, vet_for_link};
-use crate::upstream::{Attribution, Charge, Fingerprint, Parcel, Ticket};
+use crate::publish::{Identity, Merge, OnReturn, Rewriter, vet_for_link};
+use crate::upstream::{Charge, Fingerprint, Origin, Parcel, Precision, Ticket};
 use crate::wire::message::{Head, Message};
 use crate::wire::method::{Close, Code, MethodId};
 
@@ -20,7 +20,11 @@ pub struct Gathering {
     copies: SmallVec<[Copy; 1]>,
     /// As published, if the client wants it returned.
     original: Option<Head>,
-    attribution: Option<Attribution>,
+    origin: Origin,
+    /// How its returns are recognized. `None` if its copies are not mandatory.
+    precision: Option<Precision>,
+    merge: Merge,
+    impersonates: bool,
     tally: Tally,
     body: Vec<u8>,
     charge: Arc<Charge>,
@@ -52,7 +56,7 @@ impl Channel {
         context: &Context,
         rewriter: &mut Rewriter,
     ) -> Result<Sink, Refusal> {
-        let &Admitted { publish, header, decision, tally, attribution, .. } = admitted;
+        let &Admitted { publish, header, decision, tally, is_watched, .. } = admitted;
         let identity = &context.identity;
         let copy = |delivery: &Delivery| {
             let payload = rewriter.header_for(identity, publish.address, header, delivery);
@@ -64,7 +68,7 @@ impl Channel {
                     "a transaction cannot leave the home broker, and this key does",
                 ));
             } else {
-                vet_for_link(identity, header, decision.address(delivery).parts().exchange)?;
+                vet_for_link(header, decision.address(delivery).parts().exchange)?;
             }
             Ok(Copy {
                 head: Head::new(decision.address(delivery).parts(), payload),
@@ -76,21 +80,49 @@ impl Channel {
         let copies: SmallVec<_> = decision.deliveries.iter().map(copy).collect::<Result<_, _>>()?;
         let size =
             header.body_size as usize + copies.iter().map(|copy: &Copy| copy.head.size()).sum::<usize>();
+        let awaited = copies.iter().filter(|copy| copy.is_awaited);
+        let merge = Merge::new(
+            awaited.clone().count(),
+            awaited.clone().all(|copy| copy.is_optional && copy.link.is_some()),
+        );
         Ok(Sink::Gathering(Box::new(Gathering {
             identity: identity.clone(),
             original: publish.mandatory.then(|| Head::new(publish.address, header.payload)),
             body: Vec::with_capacity(header.body_size as usize),
             charge: context.budget.charge(size).into(),
             stalled_since: None,
+            origin: if publish.mandatory {
+                Origin::of(publish.wire_address, header)
+            } else {
+                Origin::UNCHANGED
+            },
+            precision: if publish.mandatory {
+                Some(Precision::Body)
+            } else {
+                is_watched.then_some(Precision::Address)
+            },
+            impersonates: identity.impersonates(header),
             copies,
-            attribution,
+            merge,
             tally,
         })))
     }
 
     #[inline(never)]
     pub(super) fn dispatch(&mut self, gathering: Gathering, context: &mut Context, wires: &mut Wires<'_>) {
-        let Gathering { identity, copies, original, attribution, tally, body, charge, .. } = gathering;
+        let Gathering {
+            identity,
+            copies,
+            original,
+            origin,
+            precision,
+            merge,
+            impersonates,
+            tally,
+            body,
+            charge,
+            ..
+        } = gathering;
         let body = bytes::Bytes::from(body);
         if copies.is_empty() {
             match original.map(|head| Message { head, body }) {
@@ -103,18 +135,19 @@ impl Channel {
             return;
         }
         let on_return = original.map_or(OnReturn::Nothing, |head| self.keep_for_return(head, context));
-        let publish = match copies.iter().filter(|copy| copy.is_awaited).count() {
-            0 => self.ledger.open_settled(),
-            awaited => self.ledger.open(awaited, tally, on_return),
+        let publish = match merge.is_settled() {
+            true => self.ledger.open_settled(),
+            false => self.ledger.open(merge, tally, on_return),
         };
         let ticket = Ticket { channel: self.number, incarnation: self.incarnation, publish };
         let shared = std::iter::repeat_n((body, charge), copies.len());
         for (Copy { head, link, is_optional, is_awaited }, (body, charge)) in copies.into_iter().zip(shared) {
-            let (message, mandatory) = (Message { head, body }, attribution.is_some());
+            let message = Message { head, body };
             if let Some(upstream) = link {
                 let parcel = Parcel {
                     message,
-                    attribution,
+                    on_return: precision,
+                    impersonates,
                     is_optional,
                     ticket: is_awaited.then_some(ticket),
                     charge,
@@ -123,12 +156,15 @@ impl Channel {
                 self.on_links += usize::from(is_awaited);
                 continue;
             }
-            attribution
-                .into_iter()
-                .for_each(|attribution| self.home.separate(attribution, wires.broker, self.number));
-            message.put_publish(wires.broker, self.number, mandatory, context.frame_max);
-            if self.is_answered(attribution) {
-                self.home.push(mandatory.then(|| Fingerprint::of_message(&message)), publish);
+            let fingerprint = precision.map(|precision| Fingerprint::of_message(&message, precision));
+            match fingerprint {
+                Some(it) if self.mode == Mode::Transaction => self.home.note_in_transaction(it, origin),
+                Some(it) => self.home.separate(it, origin, wires.broker, self.number),
+                None => {}
+            }
+            message.put_publish(wires.broker, self.number, fingerprint.is_some(), context.frame_max);
+            if self.is_answered(fingerprint.is_some()) {
+                self.home.push(fingerprint, publish);
             } else {
                 self.settle(publish, Ok(()), context);
             }

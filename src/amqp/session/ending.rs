@@ -1,0 +1,204 @@
+//! The ways in which a connection ends.
+
+use std::time::Instant;
+
+use super::Session;
+use super::watchdog::Remedy;
+use crate::amqp::channel::Channel;
+use crate::amqp::closing::Closing;
+use crate::amqp::context::{Presence, Wires};
+use crate::amqp::dismissal::{Cause, Dismissal, Input, Step};
+use crate::wire::method::{Close, Code};
+
+impl Session {
+    pub(super) fn begin_closing(&mut self) -> &mut Closing {
+        self.channels.touch_all(Channel::end_input);
+        let closing = self.closing.get_or_insert_default();
+        if self.dismissal.take().is_some_and(|dismissal| dismissal.is_told()) {
+            closing.skip_client();
+        }
+        closing
+    }
+
+    /// Closes with an error, once the publishes so far have their answers. No later frame is taken.
+    pub fn close(&mut self, reason: Close) {
+        self.error_deadline
+            .get_or_insert(self.context.now + self.context.identity.snapshot.limits.publish_timeout);
+        self.begin_closing().refuse(reason);
+    }
+
+    /// Closes a client that is not at fault. A close that is under way goes on.
+    pub fn dismiss(&mut self, cause: Cause) {
+        let next =
+            Dismissal::new(&cause, self.context.identity.snapshot.limits.drain_timeout, self.context.now);
+        match cause {
+            Cause::Shutdown => {}
+            Cause::Moved(successor) => self.context.successor = Some(successor.into()),
+            Cause::Revoked(_) => {
+                self.context.presence = Presence::Revoked;
+                self.channels.touch_all(|channel| channel.consumers.stop(false));
+            }
+        }
+        match &mut self.dismissal {
+            Some(dismissal) => dismissal.escalate(next),
+            None => self.dismissal = self.closing.is_none().then(|| next.into()),
+        }
+    }
+
+    /// The client hears no more. What it has written is still to be read.
+    pub fn hang_up(&mut self) {
+        self.note_client_gone();
+        self.channels.touch_all(|channel| channel.consumers.stop(true));
+    }
+
+    fn note_client_gone(&mut self) {
+        self.context.presence = self.context.presence.max(Presence::Gone);
+        self.watchdog.note_client_gone(self.context.now);
+    }
+
+    /// The client's last frame has been read. What it has sent still goes to the brokers.
+    pub fn lose_client(&mut self) {
+        self.hang_up();
+        // It may have shut only its own side, and still read the end of a close that is under way.
+        if self.closing.is_none() {
+            self.begin_closing().skip_client();
+        }
+    }
+
+    pub fn lose_broker(&mut self, cause: &str) {
+        if self.has_broker() {
+            self.note_lost_home(cause);
+            let upstream = &self.context.identity.home().name;
+            self.drop_home(Close::new(
+                Code::CONNECTION_FORCED,
+                format!("lost upstream '{upstream}': {cause}"),
+            ));
+        }
+    }
+
+    fn drop_home(&mut self, reason: Close) {
+        self.channels.touch_all(|channel| channel.abandon_home(&self.context));
+        let closing = self.begin_closing();
+        closing.refuse(reason);
+        closing.broker_closed();
+    }
+
+    pub(super) fn note_lost_home(&mut self, cause: &str) {
+        let identity = &self.context.identity;
+        tracing::warn!(
+            upstream = identity.home().name,
+            tenant = identity.caller.name,
+            cause,
+            "home connection lost"
+        );
+        self.context.brokers.contacts.of(identity.home()).report_trouble();
+    }
+
+    /// Some of its deliveries will never be answered.
+    pub fn lose_link(&mut self) {
+        self.error_deadline = Some(self.context.now);
+        self.close(Close::new(Code::INTERNAL_ERROR, "a link failed; unconfirmed messages may have arrived"));
+    }
+
+    /// Whether [`Session::handle_look`] has something to do.
+    #[inline]
+    pub fn needs_looks(&mut self) -> bool {
+        self.dismissal.is_some() || self.watchdog.is_needed(&self.channels)
+    }
+
+    /// Takes the steps that depend on time and cannot wait for a tick.
+    pub fn handle_look(&mut self, now: Instant, input: Input) {
+        self.set_time(now);
+        if let Some(dismissal) = &mut self.dismissal {
+            let (before, is_inside_message) =
+                (dismissal.step, self.channels.iter().any(Channel::is_inside_message));
+            dismissal.look(
+                now,
+                input,
+                is_inside_message,
+                self.context.identity.snapshot.limits.publish_timeout,
+            );
+            if (before, dismissal.step) == (Step::CatchingUp, Step::Settling) {
+                self.channels.touch_all(|channel| {
+                    channel.consumers.stop(false);
+                    channel.ask_for_receipt();
+                });
+            }
+        }
+        let revoked = || {
+            Close::new(
+                Code::ACCESS_REFUSED,
+                "the rules have changed: a queue that it consumes from is not granted",
+            )
+        };
+        match self.watchdog.look(&mut self.channels, self.blocked.is_some(), now) {
+            None => {}
+            Some(Remedy::CloseConnection) => self.dismiss(Cause::Revoked(revoked())),
+            Some(Remedy::CutConnection) => {
+                let tenant = &self.context.identity.caller.name;
+                tracing::warn!(
+                    tenant,
+                    "home connection cut to end its consumers; what the broker has not read is lost"
+                );
+                self.is_cut = true;
+                self.drop_home(self.dismissal.as_ref().map_or_else(revoked, |it| it.reason.clone()));
+            }
+        }
+    }
+
+    pub(super) fn flush_ending(&mut self, wires: &mut Wires<'_>) {
+        self.on_open_sides(wires, |session, wires| session.channels.flush(&session.context, wires));
+        let (now, timeout) = (self.context.now, self.context.identity.snapshot.limits.publish_timeout);
+        if let Some(dismissal) = self.dismissal.as_mut().filter(|it| it.step == Step::Settling)
+            && (self.channels.iter().all(Channel::is_settled) || dismissal.is_overdue(now, timeout))
+        {
+            dismissal.reason.put(wires.client, 0);
+            dismissal.note_told(now);
+            self.note_client_gone();
+        }
+        let Some(closing) = &mut self.closing else { return };
+        if self.error_deadline.is_some_and(|deadline| now >= deadline) {
+            closing.tell_client(0, wires);
+        }
+        let must_wait =
+            |channel: &Channel| channel.is_busy() || (closing.has_reason() && channel.awaits_confirms());
+        // An error can still come to light while the home connection closes.
+        if closing.is_answered() || closing.is_broker_closed() || !self.channels.iter().any(must_wait) {
+            if let Some(refusal) =
+                self.channels.iter().find_map(|channel| channel.closing()?.unheard_refusal())
+            {
+                closing.refuse(refusal.clone());
+            }
+            self.is_parking &= self.context.is_reusable && !closing.has_reason();
+            if self.is_parking { closing.broker_closed() } else { closing.close_broker(0, wires) }
+        } else if closing.is_broker_open() {
+            // The client takes no more deliveries, and the wait may be long.
+            self.channels.touch_all(|channel| channel.consumers.stop(true));
+            self.on_open_sides(wires, |session, wires| session.channels.flush(&session.context, wires));
+        }
+        self.closing.iter_mut().for_each(|closing| closing.answer_client(0, wires));
+    }
+
+    /// Whether what the client has written by now is the last that will be read.
+    pub fn is_cut_off(&self) -> bool {
+        self.dismissal.as_ref().is_some_and(|dismissal| dismissal.step == Step::CutOff)
+    }
+
+    /// True once, when the home connection must be reset.
+    pub fn take_cut(&mut self) -> bool {
+        std::mem::take(&mut self.is_cut)
+    }
+
+    /// Once it is over: whether the home connection is open, with nothing left on it.
+    pub fn leaves_home_clean(&self) -> bool {
+        self.is_parking && !self.closing.as_ref().is_some_and(Closing::has_reason)
+    }
+
+    /// A client that has only shut its own side takes the end of the stream for a receipt, so that waits for links.
+    pub fn is_over(&self) -> bool {
+        self.closing.as_ref().is_some_and(|closing| {
+            let awaits_links = !closing.has_reason() && self.channels.iter().any(Channel::has_parcels_out);
+            closing.is_answered() && closing.is_broker_closed() && !awaits_links
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! The nodes of an upstream, one after another: each URL in turn, at each address of its name.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+use std::vec;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpSocket, TcpStream};
+
+use super::DialError;
+use super::handshake::{Greeted, within};
+use crate::config::{Endpoint, Upstream};
+use crate::net::{HandshakeError, Socket, tls};
+use crate::upstream::{Suspects, stdout};
+
+/// For each address, until the broker's first words.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Nodes<'a> {
+    upstream: &'a Upstream,
+    suspects: &'a Suspects,
+    is_remote: bool,
+    endpoints: vec::IntoIter<&'a Endpoint>,
+    /// The endpoint that is being tried, and its addresses that are left.
+    addresses: Option<(&'a Endpoint, vec::IntoIter<SocketAddr>)>,
+    last_greeted: Option<(&'a Endpoint, Option<SocketAddr>)>,
+    /// Those that greeted, and then failed.
+    passed_over: Vec<(&'a Endpoint, Option<SocketAddr>)>,
+    failures: Vec<String>,
+}
+
+impl<'a> Nodes<'a> {
+    pub fn new(upstream: &'a Upstream, suspects: &'a Suspects, is_remote: bool) -> Self {
+        Self {
+            upstream,
+            suspects,
+            is_remote,
+            endpoints: suspects.put_last(&upstream.endpoints, Instant::now()).into_iter(),
+            addresses: None,
+            last_greeted: None,
+            passed_over: Vec::new(),
+            failures: Vec::new(),
+        }
+    }
+
+    pub fn start_over(&mut self) {
+        *self = Self::new(self.upstream, self.suspects, self.is_remote);
+    }
+
+    /// `None` when no node is left.
+    pub async fn greet_next(&mut self) -> Option<Greeted> {
+        loop {
+            let (endpoint, address) = self.next_place().await?;
+            let greeted = within(GREETING_TIMEOUT, self.greet(endpoint, address)).await;
+            address.into_iter().for_each(|address| self.judge(address, &greeted));
+            self.judge(endpoint, &greeted);
+            match greeted {
+                Ok(node) => {
+                    self.last_greeted = Some((endpoint, address));
+                    return Some(node);
+                }
+                Err(error) => self.note_failure(endpoint, &error),
+            }
+        }
+    }
+
+    /// The dry run has no address.
+    async fn next_place(&mut self) -> Option<(&'a Endpoint, Option<SocketAddr>)> {
+        loop {
+            if let Some((endpoint, addresses)) = &mut self.addresses
+                && let Some(address) = addresses.next()
+            {
+                return Some((endpoint, Some(address)));
+            }
+            let endpoint = self.endpoints.next()?;
+            let Endpoint::Tcp { host, port, .. } = endpoint else { return Some((endpoint, None)) };
+            match within(GREETING_TIMEOUT, async { Ok(tokio::net::lookup_host((&**host, *port)).await?) })
+                .await
+            {
+                Ok(found) => {
+                    self.addresses =
+                        Some((endpoint, self.suspects.put_last(found, Instant::now()).into_iter()));
+                }
+                Err(error) => {
+                    self.suspects.add(endpoint, Instant::now());
+                    self.note_failure(endpoint, &error);
+                }
+            }
+        }
+    }
+
+    async fn greet(
+        &self,
+        endpoint: &Endpoint,
+        address: Option<SocketAddr>,
+    ) -> Result<Greeted, HandshakeError> {
+        let stream = match (endpoint, address) {
+            (Endpoint::Tcp { host, .. }, Some(address)) => {
+                let source = self.is_remote.then(|| source_for_remote_client(address.ip(), own_addresses));
+                let stream = connect(address, source.transpose()?.flatten()).await?;
+                tls::connect(stream, host, self.upstream.tls_for(endpoint)).await?
+            }
+            _ => Box::new(stdout::connect(&self.upstream.name)),
+        };
+        Greeted::over(Socket::new(stream), endpoint.clone(), address).await
+    }
+
+    /// One that fails at once costs no time, and so keeps its place in the order.
+    fn judge<T>(&self, place: impl Display, greeting: &Result<T, HandshakeError>) {
+        match greeting {
+            Err(HandshakeError::Io(error))
+                if !matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::AddrNotAvailable) =>
+            {
+                self.suspects.add(place, Instant::now());
+            }
+            _ => self.suspects.clear(place),
+        }
+    }
+
+    /// The node that greeted last did not finish the handshake.
+    pub fn pass_over(&mut self, cause: &dyn Display) {
+        if let Some((endpoint, address)) = self.last_greeted.take() {
+            self.passed_over.push((endpoint, address));
+            self.note_failure(endpoint, cause);
+        }
+    }
+
+    /// Only another node's success with the same handshake shows that the fault was not the client's.
+    pub fn blame_those_passed_over(&mut self) {
+        for (endpoint, address) in self.passed_over.drain(..) {
+            address.into_iter().for_each(|address| self.suspects.add(address, Instant::now()));
+            if self.last_greeted.is_none_or(|(serving, _)| serving != endpoint) {
+                self.suspects.add(endpoint, Instant::now());
+            }
+        }
+    }
+
+    fn note_failure(&mut self, endpoint: &Endpoint, cause: &dyn Display) {
+        let failure = format!("{endpoint}: {cause}");
+        if !self.failures.contains(&failure) {
+            self.failures.push(failure);
+        }
+    }
+
+    pub fn failure(&self) -> DialError {
+        DialError::Unreachable(self.failures.join("; "))
+    }
+}
+
+async fn connect(address: SocketAddr, source: Option<IpAddr>) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_nodelay(true)?;
+    source.into_iter().try_for_each(|source| socket.bind((source, 0).into()))?;
+    socket.connect(address).await
+}
+
+/// Over loopback the broker would take a remote client for a local one, and let its `loopback_users` in.
+/// From any other address of this host, it judges the client as it would directly.
+fn source_for_remote_client(
+    broker: IpAddr,
+    own: impl FnOnce() -> io::Result<Vec<IpAddr>>,
+) -> io::Result<Option<IpAddr>> {
+    if !(broker.to_canonical().is_loopback() || broker.is_unspecified()) {
+        return Ok(None);
+    }
+    let source = own()?.into_iter().find(|own| own.is_ipv4() == broker.is_ipv4() && !own.is_loopback());
+    source.map(Some).ok_or_else(|| {
+        io::Error::new(ErrorKind::AddrNotAvailable, "a remote client would look local to the broker")
+    })
+}
+
+fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
+}
+
+/// Whether a connection that says nothing lasts for `period`. A balancer with no backend hangs up sooner.
+/// Unlike a handshake that is broken off, this leaves no warning in the broker's log.
+pub async fn stays_open(address: SocketAddr, period: Duration) -> bool {
+    match within(GREETING_TIMEOUT, async { Ok(connect(address, None).await?) }).await {
+        Ok(mut stream) => tokio::time::timeout(period, stream.read(&mut [0])).await.is_err(),
+        Err(_) => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remote_client_never_reaches_the_broker_from_loopback() {
+        let source = |broker: &str| {
+            let own = || Ok(["127.0.0.1", "::1", "192.0.2.7"].map(|it| it.parse().unwrap()).into());
+            let source = source_for_remote_client(broker.parse().unwrap(), own);
+            source.map(|source| source.map(|it| it.to_string())).map_err(|error| error.kind())
+        };
+        assert_eq!(source("127.0.0.1"), Ok(Some("192.0.2.7".into())));
+        assert_eq!(source("0.0.0.0"), Ok(Some("192.0.2.7".into())));
+        assert_eq!(source("192.0.2.9"), Ok(None));
+        assert_eq!(source("::1"), Err(ErrorKind::AddrNotAvailable));
+    }
+
+    #[tokio::test]
+    async fn the_broker_sees_the_chosen_source() {
+        let broker = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let source = IpAddr::from([127, 0, 0, 7]);
+        let _stream = connect(broker.local_addr().unwrap(), Some(source)).await.unwrap();
+        assert_eq!(broker.accept().await.unwrap().1.ip(), source);
+    }
+}
