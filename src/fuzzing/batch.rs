@@ -71,12 +71,16 @@ fn compare(message: &Parsed<'_>, header: &ContentHeader<'_>, tree: &Json) {
     let payload = tree["payload"].as_str().unwrap();
     // serde also takes a variant's name as the one member of an object.
     if tree["payload_encoding"] == "base64" || tree["payload_encoding"].get("base64").is_some() {
-        assert_eq!(BASE64_STANDARD.encode(&message.body), payload.replace(['\r', '\n'], ""));
+        let (ours, given) = (BASE64_STANDARD.encode(&message.body), payload.replace(char::is_whitespace, ""));
+        // The last character before padding has unused bits.
+        let certain = ours.find('=').map_or(ours.len(), |padding| padding - 1);
+        assert_eq!((ours.len(), &ours[..certain]), (given.len(), &given[..certain]));
     } else {
         assert_eq!(message.body, payload.as_bytes());
     }
     let mut expected = tree["properties"].as_object().cloned().unwrap_or_default();
     expected.entry("delivery_mode").or_insert(2.into());
-    expected.retain(|_, value| *value != json!({}));
+    expected.retain(|_, value| !value.is_null());
+    expected.values_mut().filter(|value| **value == json!([])).for_each(|value| *value = json!({}));
     assert_eq!(from_properties(&header.properties()), Json::Object(expected));
 }

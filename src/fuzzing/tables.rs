@@ -41,7 +41,9 @@ fn check_json(text: &[u8]) -> bool {
     let Ok(owned) = serde_json::from_slice::<OwnedTable>(text) else { return false };
     assert_eq!(owned.table().validate(), Ok(()));
     check_table(owned.table());
-    json_tree(text).map(|tree| assert_eq!(from_table(owned.table()), tree)).is_some()
+    // `[]` and `null` are empty tables.
+    let members = json_tree(text).map(|tree| tree.as_object().cloned().unwrap_or_default());
+    members.map(|members| assert_eq!(from_table(owned.table()).as_object(), Some(&members))).is_some()
 }
 
 /// `amq-protocol` sorts the entries, and keeps the last of a repeated name.

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::content::{Properties, Property};
-use crate::wire::json::{OwnedTable, Text};
+use crate::wire::json::{OwnedTable, Text, deserialize_object};
 use crate::wire::table::{self, Value};
 
 const PERSISTENT: &[u8] = &[2];
@@ -18,7 +18,8 @@ const PERSISTENT: &[u8] = &[2];
 pub struct Draft<'a> {
     texts: SmallVec<[(Property, Cow<'a, [u8]>); 3]>,
     integers: SmallVec<[(Property, [u8; 8]); 2]>,
-    pub headers: OwnedTable,
+    /// An empty table is sent too: consumers can tell it from none.
+    pub headers: Option<OwnedTable>,
     /// The first member of a JSON object that is no property.
     pub unknown: Option<String>,
 }
@@ -57,7 +58,7 @@ impl<'a> Draft<'a> {
         if name.len() > MAX_SHORT_STRING {
             return Err("has a name longer than 255 bytes".into());
         }
-        table::put_entry(&mut self.headers.0, name.as_bytes(), Value::string(text));
+        table::put_entry(&mut self.headers.get_or_insert_default().0, name.as_bytes(), Value::string(text));
         Ok(())
     }
 
@@ -69,8 +70,8 @@ impl<'a> Draft<'a> {
         for (property, bytes) in &self.integers {
             properties.set(*property, &bytes[8 - property.integer_width().unwrap_or(8)..]);
         }
-        if !self.headers.0.is_empty() {
-            properties.set(Property::Headers, &self.headers.0);
+        if let Some(OwnedTable(entries)) = &self.headers {
+            properties.set(Property::Headers, entries);
         }
         properties.put(out, body_size);
     }
@@ -78,7 +79,7 @@ impl<'a> Draft<'a> {
 
 impl<'de: 'a, 'a> Deserialize<'de> for Draft<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Draft::default())
+        deserialize_object(deserializer, Draft::default())
     }
 }
 

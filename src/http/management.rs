@@ -1,5 +1,7 @@
 //! `POST /api/exchanges/{vhost}/{name}/publish`, with the requests and replies of RabbitMQ's management API.
 
+mod request;
+
 use std::borrow::Cow;
 
 use hyper::StatusCode;
@@ -15,14 +17,21 @@ use super::problem::shortened;
 use super::send::Outgoing;
 use super::server::{Response, respond};
 use super::{Connection, Problem};
-use crate::wire::json::decode_base64;
+use request::Request;
 
-/// The vhost and the exchange, still percent-encoded.
+/// The vhost and the exchange, still percent-encoded. RabbitMQ also takes a closing slash, `.` and `..`.
 pub fn target(path: &str) -> Option<(&str, &str)> {
-    path.strip_prefix("/api/exchanges/")?
-        .strip_suffix("/publish")?
-        .split_once('/')
-        .filter(|(_, name)| !name.contains('/'))
+    let is = |segment, word: &str| percent_decode_str(segment).eq(word.bytes());
+    let mut segments = Vec::new();
+    for segment in path.strip_prefix('/')?.split_terminator('/').filter(|segment| !is(segment, ".")) {
+        if is(segment, "..") {
+            segments.pop();
+        } else {
+            segments.push(segment);
+        }
+    }
+    let [api, exchanges, vhost, name, publish] = segments[..] else { return None };
+    (is(api, "api") && is(exchanges, "exchanges") && is(publish, "publish")).then_some((vhost, name))
 }
 
 enum Rejection {
@@ -124,68 +133,4 @@ async fn try_publish(
         connection.send(&identity, outgoing)?
     };
     Ok(sent.outcome(&identity, &connection.hub.insight).await?.is_routed)
-}
-
-/// The members have any type here, since each wrong one has a reply of its own.
-struct Request {
-    routing_key: Value,
-    properties: Value,
-    payload: Value,
-    payload_encoding: Value,
-}
-
-impl Request {
-    fn parse(bytes: &[u8]) -> Result<Self, Rejection> {
-        #[derive(Deserialize)]
-        struct Members<'a>(
-            #[serde(borrow)] std::collections::HashMap<String, &'a serde_json::value::RawValue>,
-        );
-        const REQUIRED: [&str; 4] = ["routing_key", "properties", "payload", "payload_encoding"];
-
-        let text = crate::wire::json::line_content(bytes).unwrap_or(b"{}");
-        let Members(members) = serde_json::from_slice(text).map_err(|_| bad("not_json"))?;
-        let missing = REQUIRED.iter().filter(|name| !members.contains_key(**name));
-        let missing: Vec<_> = missing.map(|name| format!("{{key_missing,{name}}}")).collect();
-        if !missing.is_empty() {
-            // Erlang breaks a list that does not fit on a line, and three of these do not.
-            return Err(bad(format!("[{}]", missing.join(if missing.len() > 2 { ",\n " } else { "," }))));
-        }
-        // A tree of JSON values is many times the size of its text, so only text may be long.
-        let [routing_key, properties, payload, payload_encoding] =
-            REQUIRED.map(|name| match members[name].get() {
-                raw if raw.len() > 256 << 10 && !raw.starts_with('"') => {
-                    Err(bad(format!("{name} is larger than 256 KiB")))
-                }
-                raw => serde_json::from_str::<Value>(raw).map_err(|_| bad("not_json")),
-            });
-        let request = Self {
-            routing_key: routing_key?,
-            properties: properties?,
-            payload: payload?,
-            payload_encoding: payload_encoding?,
-        };
-        if has_null(&request.properties["headers"]) && request.properties.get("headers").is_some() {
-            return Err(bad("null_not_allowed"));
-        }
-        Ok(request)
-    }
-
-    fn body(&self) -> Result<Vec<u8>, Rejection> {
-        let payload = self.payload.as_str().ok_or_else(|| bad("payload_not_string"))?;
-        match self.payload_encoding.as_str() {
-            Some("string") => Ok(payload.into()),
-            Some("base64") => {
-                decode_base64(payload).map_err(|_| bad(json!(["not_base64", shortened(payload)])))
-            }
-            other => Err(bad(json!(["unsupported_encoding", other.map(shortened)]))),
-        }
-    }
-}
-
-fn has_null(value: &Value) -> bool {
-    match value {
-        Value::Array(items) => items.iter().any(has_null),
-        Value::Object(members) => members.values().any(has_null),
-        other => other.is_null(),
-    }
 }

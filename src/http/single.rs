@@ -67,7 +67,7 @@ fn draft_of(headers: &HeaderMap) -> Result<Draft<'_>, Problem> {
             // The CloudEvents HTTP binding percent-encodes its values.
             _ if name.starts_with("ce-") => draft.add_header(name, &Cow::from(percent_decode(value))),
             (_, Some("headers")) => serde_json::from_slice(value)
-                .map(|OwnedTable(entries)| draft.headers.0.extend(entries))
+                .map(|OwnedTable(entries)| draft.headers.get_or_insert_default().0.extend(entries))
                 .map_err(|error| format!("is not a JSON object of headers: {error}")),
             (_, Some(property)) => match property_named(property) {
                 Some(property) => draft.set_text(property, value.into()),

@@ -1,14 +1,18 @@
 //! Field tables and properties as JSON, spelled as RabbitMQ's management API spells them.
 
 mod encode;
+mod object;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::Engine;
+use base64::engine::GeneralPurpose;
+use base64::engine::general_purpose::PAD;
 use serde_json::Value as Json;
 
 use super::content::{Properties, Property};
 use super::table::{Table, Value};
 
 pub use encode::{OwnedTable, Text};
+pub use object::deserialize_object;
 
 /// What a line of JSON Lines holds, without a byte order mark or white space. `None` for a blank line.
 pub fn line_content(line: &[u8]) -> Option<&[u8]> {
@@ -16,13 +20,12 @@ pub fn line_content(line: &[u8]) -> Option<&[u8]> {
         .filter(|content| !content.is_empty())
 }
 
-/// Line breaks, as the `base64` command writes them, are skipped.
+/// As RabbitMQ does, it skips white space, and ignores the unused bits of the last character.
 pub fn decode_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
-    if text.contains('\n') {
-        BASE64_STANDARD.decode(text.replace(['\r', '\n'], ""))
-    } else {
-        BASE64_STANDARD.decode(text)
-    }
+    const ENGINE: GeneralPurpose =
+        GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
+    // Most payloads have no white space, and are not copied.
+    ENGINE.decode(text).or_else(|_| ENGINE.decode(text.replace([' ', '\t', '\r', '\n'], "")))
 }
 
 /// The table in `properties` must have passed [`Table::validate`], which bounds the recursion.

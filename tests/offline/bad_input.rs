@@ -130,7 +130,7 @@ fn a_bad_request_says_what_to_fix() {
         (&*long(256), ("a", "b"), "400 bad_key", "256 bytes"),
         ("/key", ("a", "b"), "400 bad_request", "amq.default"),
         ("events/orders.acme?mandatory=maybe", ("a", "b"), "400 bad_request", "`true` or `false`"),
-        ("events/orders.acme", ("amqp-headers", "[]"), "400 bad_request", "not a JSON object"),
+        ("events/orders.acme", ("amqp-headers", "[1]"), "400 bad_request", "not a JSON object"),
         ("events/orders.acme", ("amqp-headers", r#"{"CC": "x"}"#), "400 bad_message", "must be an array"),
         ("events/orders.acme", ("amqp-priority", "256"), "400 bad_request", "from 0 to 255"),
         ("events/orders.acme", ("amqp-colour", "red"), "400 bad_request", "names no such property"),

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::deserialize_object;
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::reader::{put_short_string, put_sized};
 use crate::wire::table::{MAX_DEPTH, Table, Value};
@@ -53,7 +54,7 @@ impl<'de> Deserialize<'de> for OwnedTable {
                 Ok(OwnedTable(out))
             }
         }
-        deserializer.deserialize_map(Entries)
+        deserialize_object(deserializer, Entries)
     }
 }
 
