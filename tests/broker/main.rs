@@ -9,6 +9,7 @@ mod declare;
 mod end_to_end;
 mod failover;
 mod http;
+mod import;
 mod isolation;
 mod leaks;
 mod links;

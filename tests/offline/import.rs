@@ -15,6 +15,58 @@ fn several_vhosts_need_a_choice() {
 }
 
 #[test]
+fn an_export_of_one_vhost_leads_there() {
+    let policy = json!({"vhost": "shop", "name": "p", "pattern": "x", "definition": {}});
+    for (mut export, flags) in [
+        (json!({"original_vhost_name": "shop"}), ""),
+        (json!({"original_vhost_name": "shop"}), " --vhost shop --upstream amqp://localhost:5672/shop"),
+        // RabbitMQ 3.10 names the vhost only in these two lists.
+        (json!({"policies": [policy]}), ""),
+        (json!({"parameters": [{"vhost": "shop", "name": "s", "value": []}]}), ""),
+        (json!({}), " --vhost shop"),
+        (json!({}), " --upstream amqp://localhost:5672/shop"),
+        (json!({"vhosts": [{"name": "/"}, {"name": "shop"}]}), " --upstream amqp://localhost:5672/shop"),
+    ] {
+        export["exchanges"] = json!([]);
+        let (_, rules, stderr) = run(&format!("import FILE{flags}"), &export.to_string(), "");
+        assert!(rules.contains(r#"["amqp://localhost:5672/shop"]"#), "{export}{flags}: {rules}{stderr}");
+        assert_eq!(stderr, "");
+    }
+}
+
+#[test]
+fn the_vhost_is_never_guessed_in_silence() {
+    let named = |vhost| json!({"original_vhost_name": vhost, "exchanges": []}).to_string();
+    for (export, flags, error) in [
+        (&*named("shop"), " --vhost other", r#"no vhost "other"; it has "shop""#),
+        (
+            &named("shop"),
+            " --upstream amqp://rabbit/%2F",
+            r#"--upstream names a vhost that the export does not have"#,
+        ),
+        (
+            EXPORT,
+            " --vhost shop --upstream amqp://rabbit/%2F",
+            "--vhost and --upstream name different vhosts",
+        ),
+        (&named(".."), "", r#"a URL cannot name the vhost "..""#),
+    ] {
+        let (success, rules, stderr) = run(&format!("import FILE{flags}"), export, "");
+        assert_eq!((success, &*rules), (false, ""), "{flags}");
+        assert!(stderr.contains(error), "{stderr}");
+    }
+    let (success, _, stderr) = run("import FILE", r#"{"rabbit_version": "3.13.7", "exchanges": []}"#, "");
+    assert!(success && stderr.contains(r#"does not name its vhost, so the rules lead to "/""#), "{stderr}");
+}
+
+#[test]
+fn a_login_in_the_url_stays_out_of_the_rules() {
+    let (_, rules, stderr) = run("import FILE --upstream amqp://me:hunter2@rabbit/shop", EXPORT, "");
+    assert!(rules.contains(r#"["amqp://rabbit/shop"]"#), "{rules}");
+    assert!(stderr.contains("login in --upstream is left out") && !stderr.contains("hunter2"), "{stderr}");
+}
+
+#[test]
 fn a_local_import_follows_policies_and_names_what_it_leaves() {
     let (_, rules, stderr) = run("import FILE --vhost shop --local", EXPORT, "");
     assert!(stderr.contains(r#""shards" has the plugin type "x-consistent-hash""#), "{stderr}");
@@ -26,7 +78,8 @@ fn a_local_import_follows_policies_and_names_what_it_leaves() {
         ("events", "click.1", json!(["shards"])),
         ("events.legacy", "other", json!([])),
     ] {
-        let answer = explain(&rules, &[json!({"exchange": exchange, "routing_key": key})]).remove(0);
+        let answer = explain(&rules, &[json!({"tenant": "admin", "exchange": exchange, "routing_key": key})])
+            .remove(0);
         let deliveries = answer["deliveries"].as_array().unwrap().iter();
         assert_eq!(
             deliveries.map(|to| to.get("queue").unwrap_or(&to["exchange"]).clone()).collect::<Value>(),
