@@ -3,6 +3,7 @@
 mod diagnostic;
 pub mod emit;
 mod expand;
+mod host_list;
 pub mod import;
 mod parse;
 pub mod schema;

@@ -153,6 +153,11 @@ impl BrokerUrl {
         if text == "stdout:" {
             return Ok(Self { endpoint: Endpoint::Stdout, vhost: "/".into(), user: None, password: None });
         }
+        if super::host_list::is_host_list(text) {
+            return Err("this URL names several hosts; write one URL for each in `urls` of a rules file, \
+                        and percent-encode a `,` or `;` that belongs to a login or a vhost"
+                .into());
+        }
         let url = Url::parse(text).map_err(|error| format!("bad URL ({error}); {FORM}"))?;
         let host = match (url.scheme(), url.host()) {
             ("amqp" | "amqps", Some(Host::Ipv6(address))) => address.to_string(),

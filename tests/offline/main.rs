@@ -26,6 +26,7 @@ mod slow_broker;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod tenants;
+mod urls;
 
 use support::broker::url;
 use support::scripted::Scripted;
