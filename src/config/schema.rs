@@ -20,7 +20,7 @@ use super::topology::Topology;
 use crate::wire::LARGEST_BODY;
 use values::{duration, positive_duration};
 
-pub use exchange::{Binding, Contract, Exchange, ExchangeKind, Forbidden, Rename};
+pub use exchange::{Binding, Contract, Deliver, Destination, Exchange, ExchangeKind, Forbidden, Rename};
 pub use expectation::{Expectation, ExpectedDelivery, Outcome, Test};
 pub use values::{ListenAddress, Secret};
 

@@ -10,6 +10,7 @@ const HARMLESS: &[&str] = &[
     "broker_type",
     "burst",
     "declare",
+    "deliver",
     "drain_delay",
     "drain_timeout",
     "except",

@@ -3,6 +3,7 @@
 use std::hint::cold_path;
 
 use super::exchange::{Exchange, NameId, Probe, Route, Walk};
+use super::rename::OldKey;
 use super::{Caller, Copies, Decision, Delivery, Note, Refusal, Snapshot, UpstreamId};
 use crate::config::schema::Mode;
 use crate::key::split::Split;
@@ -48,8 +49,7 @@ struct Case<'a> {
     exchange: Option<&'a Exchange>,
     /// The numbers of the publish grants that name the exchange.
     grants: &'a [u32],
-    /// The keys that were renamed with `keep_old`. They join `BCC` after the checks.
-    old_keys: Vec<KeyBuf>,
+    old_keys: Vec<OldKey>,
     matcher: &'a mut matcher::Scratch,
     decision: &'a mut Decision,
 }
@@ -109,7 +109,7 @@ impl Snapshot {
         let (grants, old_keys) = (&entrance.grants[..], Vec::new());
         let mut case =
             Case { snapshot: self, caller, address, exchange, grants, old_keys, matcher, decision };
-        let is_changed = case.make_final(key);
+        let is_changed = case.make_final(key, None);
         case.decision.set_key(key);
         if let Some(exchange) = exchange {
             case.decision.prefix = exchange.prefixes.judge(key);
@@ -117,7 +117,8 @@ impl Snapshot {
         }
         check_length(address.key)?;
         check_length(key.key())?;
-        case.check_and_route(key, is_changed && key.key() != address.key, header, walk)
+        let is_changed = is_changed && key.key() != address.key;
+        case.check_and_route(key, is_changed, header, walk)
     }
 }
 
@@ -141,8 +142,9 @@ impl Entrance {
 
 impl Case<'_> {
     /// Normalizes and renames. False if the key has certainly stayed as it was.
+    /// A `CC` or `BCC` key has a `position` among those.
     #[inline(always)]
-    fn make_final(&mut self, key: &mut Split) -> bool {
+    fn make_final(&mut self, key: &mut Split, position: Option<usize>) -> bool {
         let Some(exchange) = self.exchange else { return false };
         let may_change = exchange.normalizer.may_change(key);
         if may_change {
@@ -153,7 +155,7 @@ impl Case<'_> {
         };
         self.decision.used.push(rule.number);
         self.note(Note::Renamed(rule.from.clone()));
-        self.old_keys.extend(rule.keep_old.then(|| KeyBuf::from_slice(key.key())));
+        self.old_keys.extend(rule.keep(key.key(), position));
         key.load(&renamed);
         true
     }
@@ -171,8 +173,8 @@ impl Case<'_> {
     #[inline(always)]
     fn check_and_route(
         &mut self,
-        key: &Split,
-        is_changed: bool,
+        key: &mut Split,
+        mut is_changed: bool,
         header: &ContentHeader<'_>,
         walk: &mut Walk,
     ) -> Verdict {
@@ -182,9 +184,10 @@ impl Case<'_> {
             self.decision.notes.push(Note::Copies(copies.last.clone().into()));
         }
         if !self.old_keys.is_empty() {
-            copies.get_or_insert_default().last.bcc.append(&mut self.old_keys);
+            self.restore_old_keys(key, &mut copies.get_or_insert_default().last)?;
+            is_changed = key.key() != self.address.key;
         }
-        let copies = copies.as_deref();
+        let (key, copies) = (&*key, copies.as_deref());
 
         let Some(exchange) = self.exchange.filter(|exchange| exchange.is_local()) else {
             let to = Address { exchange: self.address.exchange, key: key.key() };
@@ -213,13 +216,20 @@ impl Case<'_> {
         Ok(())
     }
 
+    #[inline(never)]
+    fn restore_old_keys(&mut self, key: &mut Split, copies: &mut Copies) -> Verdict {
+        self.old_keys.drain(..).for_each(|old| old.restore(key, copies));
+        // Normalizing may have made the old key longer than it was published.
+        check_length(key.key())
+    }
+
     #[cold]
     fn copy_keys(&mut self, header: &ContentHeader<'_>) -> Result<Box<CopyKeys>, Refusal> {
         let sent = copies_of(header, self.exchange.is_some() || self.caller.grants.is_some())?;
-        let mut split = Split::default();
+        let (mut split, mut positions) = (Split::default(), 0..);
         let last = sent.map(|key| {
             split.load(key);
-            self.make_final(&mut split);
+            self.make_final(&mut split, positions.next());
             split.key().into()
         });
         Ok(Box::new(CopyKeys { sent, last }))

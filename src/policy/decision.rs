@@ -33,7 +33,8 @@ pub struct Decision {
     pub is_printable: bool,
     /// What else is worth counting or explaining. Most publishes have none.
     pub notes: Vec<Note>,
-    /// The final key: the one that grants, contracts, bindings and metrics speak of.
+    /// The final key: the one that grants, contracts, bindings and metrics speak of. Under a rename with
+    /// `deliver = "old"`, the deliveries have it in `BCC`.
     pub key: Vec<u8>,
     /// Those in the final key.
     pub ids: Vec<Found>,
@@ -132,6 +133,15 @@ impl Decision {
 
     pub fn addressed(&self) -> impl Iterator<Item = (&Delivery, Address<'_>)> {
         self.deliveries.iter().map(|delivery| (delivery, self.address(delivery).parts()))
+    }
+
+    /// The keys that renames have added to the `BCC` of one of the deliveries.
+    pub fn added_keys<'a>(&self, delivery: &'a Delivery) -> &'a [KeyBuf] {
+        let sent = self.notes.iter().find_map(|note| match note {
+            Note::Copies(copies) => Some(copies.bcc.len()),
+            _ => None,
+        });
+        delivery.copies.as_ref().and_then(|copies| copies.bcc.get(sent.unwrap_or(0)..)).unwrap_or_default()
     }
 
     /// Whether the publisher's answer waits for `delivery`. An optional copy holds it up only when the

@@ -40,6 +40,9 @@ pub struct Explained {
     #[serde(flatten)]
     pub target: Target,
     pub routing_key: String,
+    /// The keys that renames add to its `BCC`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bcc: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
 }
@@ -73,6 +76,9 @@ impl fmt::Display for Explained {
                 write!(f, "{}: exchange {name:?} with key {:?}", self.upstream, self.routing_key)
             }
         }?;
+        if !self.bcc.is_empty() {
+            write!(f, " and BCC {:?}", self.bcc)?;
+        }
         f.write_str(if self.optional { ", optional" } else { "" })
     }
 }
@@ -87,6 +93,7 @@ impl Snapshot {
                 Target::Exchange(text(to.exchange))
             },
             routing_key: text(to.key),
+            bcc: decision.added_keys(delivery).iter().map(|key| text(key)).collect(),
             optional: delivery.is_optional,
         };
         decision.addressed().map(explained).collect()

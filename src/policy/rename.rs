@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::config::{Problems, schema};
+use super::Copies;
+use crate::config::Problems;
+use crate::config::schema::{self, Deliver};
 use crate::key::split::Split;
 use crate::key::template::Template;
 use crate::key::{self, KeyBuf, Part};
@@ -26,7 +28,42 @@ pub(super) struct Rename {
     pub from: Arc<str>,
     /// Word by word, so that a `#` which matched nothing leaves no empty word behind.
     to: Vec<Template>,
-    pub keep_old: bool,
+    /// Whether the message goes on with both keys.
+    keeps_old: bool,
+    deliver: Deliver,
+}
+
+/// A key that was renamed and still goes along. It is set aside until the new key has passed the checks.
+pub(super) struct OldKey {
+    key: KeyBuf,
+    /// Its position among the message's `CC` and `BCC` keys, or `None` for the routing key.
+    position: Option<usize>,
+    deliver: Deliver,
+}
+
+impl Rename {
+    /// `None` if this rule drops the old key.
+    pub fn keep(&self, old: &[u8], position: Option<usize>) -> Option<OldKey> {
+        self.keeps_old.then(|| OldKey { key: old.into(), position, deliver: self.deliver })
+    }
+}
+
+impl OldKey {
+    /// Adds it to a message that has the new keys. Of the two, the one that consumers must not see goes in `BCC`.
+    pub fn restore(self, routing_key: &mut Split, copies: &mut Copies) {
+        let hidden = match (self.deliver, self.position) {
+            (Deliver::Old, None) => {
+                let new = routing_key.key().into();
+                routing_key.load(&self.key);
+                new
+            }
+            (Deliver::Old, Some(position)) if position < copies.cc.len() => {
+                std::mem::replace(&mut copies.cc[position], self.key)
+            }
+            _ => self.key,
+        };
+        copies.bcc.push(hidden);
+    }
 }
 
 impl Renames {
@@ -44,12 +81,13 @@ impl Renames {
             }
             let to =
                 to.split('.').filter_map(|word| problems.check(&section.to, Template::parse(word, &names)));
-            Rename { number, from: from.as_str().into(), to: to.collect(), keep_old: section.keep_old }
+            let (keeps_old, deliver) = (section.keep_old || section.deliver == Deliver::Old, section.deliver);
+            Rename { number, from: from.as_str().into(), to: to.collect(), keeps_old, deliver }
         };
         let rules: Vec<_> = sections.iter().zip(first_rule..).map(rule).collect();
         Self {
             patterns: Trie::new(rules.iter().map(|rule| rule.from.as_bytes()).zip(0..)),
-            keep_old_keys: rules.iter().any(|rule| rule.keep_old),
+            keep_old_keys: rules.iter().any(|rule| rule.keeps_old),
             rules,
         }
     }

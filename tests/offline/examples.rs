@@ -42,7 +42,7 @@ fn each_example_routes_as_it_describes() {
             "contract rule 'forbid email'",
         ),
         ("multi-tenant", "globex", "events", "Paid", json!({}), "us events legacy.globex.paid"),
-        ("migration", "any", "events", "order.eu.new", json!({}), "main events orders.eu.created"),
+        ("migration", "any", "events", "order.eu.new", json!({}), "main events order.eu.new"),
         (
             "mirroring",
             "shop",

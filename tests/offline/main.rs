@@ -20,6 +20,7 @@ mod manual;
 mod metrics;
 mod probe;
 mod reload;
+mod renames;
 mod review;
 mod shutdown;
 mod slow_broker;

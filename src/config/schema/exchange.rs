@@ -30,6 +30,14 @@ pub struct Exchange {
     pub bindings: Vec<Spanned<Binding>>,
 }
 
+impl Exchange {
+    /// The exchanges of the rules that it can pass a message on to.
+    pub fn onward(&self) -> impl Iterator<Item = &Text> {
+        let locals = self.bindings.iter().filter_map(|binding| binding.get_ref().to.get_ref().local.as_ref());
+        locals.chain(&self.alternate)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ExchangeKind {
@@ -74,8 +82,21 @@ impl ExchangeKind {
 pub struct Rename {
     pub from: Text,
     pub to: Text,
+    /// Puts the old key in `BCC`, so that queues bound to it still get the message.
     #[serde(default)]
     pub keep_old: bool,
+    /// The key that consumers see.
+    #[serde(default)]
+    pub deliver: Deliver,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Deliver {
+    #[default]
+    New,
+    /// The message keeps its old key, and the new one goes in `BCC`.
+    Old,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
