@@ -65,12 +65,14 @@ impl Snapshot {
         Ruling { action, reported, older_spelling }
     }
 
+    /// Whether the exchange is local, and no exchange of the home broker stands for it in declares and binds.
+    pub fn is_hidden(&self, caller: &Caller, name: &[u8]) -> bool {
+        let exchange = self.exchanges.get(caller, name);
+        exchange.is_some_and(|exchange| !self.exchanges.has_namesake_at_home(caller, exchange))
+    }
+
     fn mind_local_exchanges(&self, caller: &Caller, command: &Command) -> Result<Action, Refusal> {
-        let is_hidden = |name: &[u8]| {
-            self.exchanges
-                .get(caller, name)
-                .is_some_and(|exchange| !self.exchanges.has_namesake_at_home(caller, exchange))
-        };
+        let is_hidden = |name: &[u8]| self.is_hidden(caller, name);
         let argument =
             |name| command.arguments().get(name).and_then(Value::as_string).filter(|_| !command.is_passive());
         let [first, second, _] = &command.names;

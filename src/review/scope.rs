@@ -54,6 +54,12 @@ impl Rules {
             .or_else(|| self.config.rules.exchanges.get_key_value(exchange))
     }
 
+    /// Every `[exchanges]` section, shared or a tenant's own.
+    pub(super) fn sections(&self) -> impl Iterator<Item = (&Text, &schema::Exchange)> {
+        let rules = &self.config.rules;
+        rules.exchanges.iter().chain(rules.tenants.values().flat_map(|tenant| &tenant.exchanges))
+    }
+
     /// The exchanges that have rules for this login.
     pub(super) fn exchange_names(&self, login: &str) -> BTreeSet<&str> {
         let own = self.tenant(login).into_iter().flat_map(|tenant| tenant.exchanges.keys());
@@ -66,6 +72,12 @@ pub fn filled(pattern: &Text, login: &str) -> KeyBuf {
     Template::parse(pattern.as_str(), &["tenant"])
         .map(|template| template.fill(&[login.as_bytes()]))
         .unwrap_or_default()
+}
+
+/// Whether `{tenant}` is in any of its patterns.
+pub fn uses_name(grant: &Grant) -> bool {
+    let mut patterns = grant.keys.iter().flatten().chain(&grant.except).chain([&grant.exchange]);
+    patterns.any(|pattern| pattern.as_str().contains("{tenant}"))
 }
 
 pub fn trie_of<P: AsRef<[u8]>>(patterns: impl IntoIterator<Item = P>) -> Trie {
@@ -160,11 +172,7 @@ impl<'a> Scope<'a> {
                 if let Some((name, exchange)) =
                     self.rules.section(&self.login, name).filter(|_| seen.insert(name))
                 {
-                    let locals = exchange
-                        .bindings
-                        .iter()
-                        .filter_map(|binding| binding.get_ref().to.get_ref().local.as_ref());
-                    pending.extend(locals.chain(&exchange.alternate).map(Text::as_str));
+                    pending.extend(exchange.onward().map(Text::as_str));
                     graph.push((name.as_str(), exchange));
                 }
             }

@@ -3,10 +3,10 @@
 mod routing;
 mod spelling;
 mod tenants;
+mod unused;
 
 use super::Rules;
 use crate::config::Problems;
-use crate::config::schema::{Exchange, Text};
 
 /// Each search has a bound. Where one is hit, nothing is said, so a warning is never a guess.
 pub fn warnings(rules: &Rules) -> Problems {
@@ -14,11 +14,6 @@ pub fn warnings(rules: &Rules) -> Problems {
     spelling::check(rules, &mut warnings);
     routing::check(rules, &mut warnings);
     tenants::check(rules, &mut warnings);
+    unused::check(rules, &mut warnings);
     warnings
-}
-
-/// Every `[exchanges]` section, shared or a tenant's own.
-fn sections(rules: &Rules) -> impl Iterator<Item = (&Text, &Exchange)> {
-    let rules = &rules.config.rules;
-    rules.exchanges.iter().chain(rules.tenants.values().flat_map(|tenant| &tenant.exchanges))
 }

@@ -27,6 +27,7 @@ mod slow_broker;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod tenants;
+mod unused;
 mod urls;
 
 use support::broker::url;

@@ -20,7 +20,7 @@ const SPARE_SEARCHES: usize = 100_000;
 
 pub fn check(rules: &Rules, warnings: &mut Problems) {
     let scratch = &mut Scratch::default();
-    for (_, exchange) in super::sections(rules) {
+    for (_, exchange) in rules.sections() {
         check_redundancy(exchange, scratch, warnings);
         check_alternate(exchange, warnings);
     }
@@ -48,7 +48,7 @@ pub fn check(rules: &Rules, warnings: &mut Problems) {
             }
         }
     }
-    for (_, exchange) in super::sections(rules).filter(|_| reach.searches > 0) {
+    for (_, exchange) in rules.sections().filter(|_| reach.searches > 0) {
         let is_explained = |binding: &Binding| {
             binding.key.as_ref().is_some_and(|key| is_unmatchable(key, normalizer_of(Some(exchange))))
         };

@@ -8,7 +8,7 @@ use crate::review::Rules;
 use crate::review::scope::normalizer_of;
 
 pub fn check(rules: &Rules, warnings: &mut Problems) {
-    for (_, exchange) in super::sections(rules) {
+    for (_, exchange) in rules.sections() {
         let normalizer = normalizer_of(Some(exchange));
         for key in exchange.bindings.iter().filter_map(|binding| binding.get_ref().key.as_ref()) {
             match exchange.kind {
