@@ -4,6 +4,7 @@
 //! snapshot's own decision.
 
 pub mod diff;
+pub mod fields;
 mod scope;
 pub mod story;
 #[cfg(test)]

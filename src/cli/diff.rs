@@ -12,6 +12,7 @@ use crate::config::Sources;
 use crate::policy::explain::Explanation;
 use crate::review::Rules;
 use crate::review::diff::{Change, Kind, diff};
+use crate::review::fields::{FieldChange, changed_fields};
 
 /// Neither "the same" nor "different", as with diff(1).
 const CANNOT_SAY: u8 = 2;
@@ -23,14 +24,15 @@ const MOST_SHOWN_OF_A_KIND: usize = 50;
 pub struct Diff {
     old: PathBuf,
     new: PathBuf,
-    /// Write a list of {"tenant", "exchange", "routing_key", "old", "new"}
+    /// Write a list of {"tenant", "exchange", "routing_key", "old", "new"}, and the changed fields to stderr
     #[arg(long)]
     json: bool,
 }
 
 impl Diff {
     pub fn execute(self) -> Result<ExitCode, Error> {
-        let (old, new) = match [&self.old, &self.new].map(|path| Rules::load(path, &mut Sources::new(true))) {
+        let load = |path, other| Rules::load(path, &mut Sources::compared_with(other));
+        let (old, new) = match [load(&self.old, &self.new), load(&self.new, &self.old)] {
             [Ok(old), Ok(new)] => (old, new),
             loaded => {
                 for errors in loaded.iter().filter_map(|rules| rules.as_ref().err()) {
@@ -40,25 +42,49 @@ impl Diff {
             }
         };
         let found = diff(&old, &new);
+        let (rewritten, fields): (Vec<_>, Vec<_>) =
+            changed_fields(&old, &new).into_iter().partition(|field| field.is_rewrite);
+        let has_changes = !(found.changes.is_empty() && fields.is_empty());
         let mut out = BufWriter::new(io::stdout().lock());
-        match (&found.changes[..], found.not_compared.is_empty()) {
-            (changes, _) if self.json => writeln!(out, "{}", serde_json::to_string(changes)?)?,
-            ([], true) => writeln!(out, "no change")?,
-            ([], false) => writeln!(out, "nothing differs in what could be compared")?,
-            (changes, _) => {
-                changes.chunk_by(|a, b| a.kind == b.kind).try_for_each(|group| describe(group, &mut out))?
-            }
+        if self.json {
+            writeln!(out, "{}", serde_json::to_string(&found.changes)?)?;
+            // Whoever reads the list expects a publish in each entry.
+            list_fields(&fields, &mut io::stderr())?;
+        } else if has_changes {
+            list_fields(&fields, &mut out)?;
+            found
+                .changes
+                .chunk_by(|a, b| a.kind == b.kind)
+                .try_for_each(|group| describe(group, &mut out))?;
+        } else if found.not_compared.is_empty() {
+            writeln!(out, "no change")?;
+        } else {
+            writeln!(out, "nothing differs in what could be compared")?;
         }
         out.flush()?;
+        for field in rewritten {
+            report::say(Severity::Note, &format!("{} is rewritten to the same effect", field.name));
+        }
         for what in &found.not_compared {
             report::say(Severity::Warning, &format!("not compared: {what}"));
         }
-        Ok(match (found.changes.is_empty(), found.not_compared.is_empty()) {
-            (false, _) => ExitCode::FAILURE,
-            (true, true) => ExitCode::SUCCESS,
-            (true, false) => CANNOT_SAY.into(),
+        Ok(match (has_changes, found.not_compared.is_empty()) {
+            (true, _) => ExitCode::FAILURE,
+            (false, true) => ExitCode::SUCCESS,
+            (false, false) => CANNOT_SAY.into(),
         })
     }
+}
+
+fn list_fields(fields: &[FieldChange], out: &mut impl Write) -> io::Result<()> {
+    if !fields.is_empty() {
+        writeln!(out, "Changed fields")?;
+    }
+    for field in fields {
+        writeln!(out, "  {}", field.name)?;
+        field.details.iter().try_for_each(|detail| writeln!(out, "    {detail}"))?;
+    }
+    Ok(())
 }
 
 fn describe(group: &[Change], out: &mut impl Write) -> io::Result<()> {

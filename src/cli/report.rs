@@ -8,12 +8,14 @@ use crate::config::Diagnostics;
 pub enum Severity {
     Error,
     Warning,
+    Note,
 }
 
 pub fn say(severity: Severity, message: &str) {
     let (word, colour) = match severity {
         Severity::Error => ("error", AnsiColor::Red),
         Severity::Warning => ("warning", AnsiColor::Yellow),
+        Severity::Note => ("note", AnsiColor::Cyan),
     };
     let style: Style = colour.on_default().bold();
     anstream::eprintln!("{style}{word}{style:#}: {}", message.replace(char::is_control, "\u{FFFD}"));

@@ -49,9 +49,10 @@ impl Expander<'_> {
                 if !self.sources.waives_missing {
                     complain(message);
                 }
+                let stand_in = format!("missing-{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
                 match field {
-                    "urls" if expanded.is_empty() => "amqp://missing:missing@missing.invalid".into(),
-                    _ => format!("missing-{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "-")),
+                    "urls" if expanded.is_empty() => format!("amqp://missing:missing@{stand_in}.invalid"),
+                    _ => stand_in,
                 }
             });
             expanded.push_str(&value);
@@ -61,7 +62,7 @@ impl Expander<'_> {
     }
 
     fn look_up(&mut self, name: &str) -> Result<String, String> {
-        let Some(path) = name.strip_prefix("file:").map(|path| self.folder.join(path)) else {
+        let Some(path) = name.strip_prefix("file:").map(|path| self.sources.find(self.folder, path)) else {
             return std::env::var(name).map_err(|_| format!("the environment variable `{name}` is not set"));
         };
         let contents = self.sources.read(&path).map_err(|error| format!("{}: {error}", path.display()))?;

@@ -15,11 +15,25 @@ pub struct Sources {
     files: Vec<(PathBuf, u64)>,
     /// Whether a variable or a file that the rules name may be missing.
     pub(super) waives_missing: bool,
+    other_folder: Option<PathBuf>,
 }
 
 impl Sources {
     pub fn new(waives_missing: bool) -> Self {
-        Self { files: Vec::new(), waives_missing }
+        Self { waives_missing, ..Self::default() }
+    }
+
+    /// For rules that are compared with those at `other`. A copy from git has no secrets' files beside it, so
+    /// a `${file:PATH}` that is missing is looked for there.
+    pub fn compared_with(other: &Path) -> Self {
+        Self { other_folder: other.parent().map(Path::to_owned), ..Self::new(true) }
+    }
+
+    pub(super) fn find(&self, folder: &Path, name: &str) -> PathBuf {
+        match &self.other_folder {
+            Some(other) if !folder.join(name).exists() => other.join(name),
+            _ => folder.join(name),
+        }
     }
 
     /// The file's text, without a byte order mark.

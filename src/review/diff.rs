@@ -1,4 +1,4 @@
-//! What changes in meaning between two sets of rules, each change with a key that shows it.
+//! What changes for publishers between two sets of rules, each change with a key that shows it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::ControlFlow::{Break, Continue};
@@ -53,12 +53,6 @@ pub fn diff(old: &Rules, new: &Rules) -> Diff {
         if same_shared && tenants[0] == tenants[1] {
             continue;
         }
-        if let [Some(a), Some(b)] = tenants
-            && (&a.subscribe, &a.queues, &a.declare) != (&b.subscribe, &b.queues, &b.declare)
-        {
-            diff.not_compared
-                .insert(format!("tenant {login:?}: its `subscribe`, `queues` or `declare` grants differ"));
-        }
         for exchange in exchanges_to_try([old, new], login, &mut diff) {
             let sides = [old, new].map(|rules| Scope::new(rules, login, &exchange));
             if sides.iter().any(Scope::is_open) {
@@ -72,17 +66,6 @@ pub fn diff(old: &Rules, new: &Rules) -> Diff {
             }
         }
     }
-    let places = [old, new].map(|rules| {
-        rules
-            .config
-            .upstreams
-            .iter()
-            .map(|it| (&it.name, (&it.endpoints, &it.vhost)))
-            .collect::<BTreeMap<_, _>>()
-    });
-    let moved =
-        places[0].iter().filter(|(name, place)| places[1].get(*name).is_some_and(|new| new != *place));
-    diff.not_compared.extend(moved.map(|(name, _)| format!("upstream {name:?} has other URLs")));
     diff.changes.sort_by_key(|change| change.kind);
     diff
 }

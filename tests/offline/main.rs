@@ -6,6 +6,7 @@ mod bad_input;
 mod confirms;
 mod conformance;
 mod descriptors;
+mod diff;
 mod docs;
 mod empty_tables;
 mod examples;
