@@ -66,7 +66,7 @@ fn random_conversations_keep_the_guarantees_and_reach_every_part() {
     let mut script = || std::iter::repeat_with(|| random.u8(..)).take(600).collect::<Vec<_>>();
     let count = std::env::var("FUZZ_RUNS").map_or(500, |count| count.parse().unwrap());
     let runs: Vec<_> = (0..count).map(|_| connection::check(&script())).collect();
-    let parts: [fn(&connection::Reached) -> usize; 10] = [
+    let parts: [fn(&connection::Reached) -> usize; 9] = [
         |run| run.acks,
         |run| run.nacks,
         |run| run.returns,
@@ -76,7 +76,6 @@ fn random_conversations_keep_the_guarantees_and_reach_every_part() {
         |run| run.channel_errors,
         |run| run.budget_pauses,
         |run| run.clean_closes,
-        |run| run.dismissals,
     ];
     let counts = parts.map(|part| runs.iter().filter(|run| part(run) > 0).count());
     assert!(counts.iter().all(|&count| count >= 5), "{counts:?}");

@@ -113,7 +113,6 @@ impl Snapshot {
         case.decision.set_key(key);
         if let Some(exchange) = exchange {
             case.decision.prefix = exchange.prefixes.judge(key);
-            case.decision.may_keep_old_key = exchange.renames.keep_old_keys();
         }
         check_length(address.key)?;
         check_length(key.key())?;

@@ -24,8 +24,6 @@ pub struct Decision {
     pub used: SmallVec<[u32; 4]>,
     /// Whether keyway may set `mandatory` to learn what the broker drops.
     pub watch_returns: bool,
-    /// Whether the exchange has a rename that adds to `BCC`.
-    pub may_keep_old_key: bool,
     /// If not, it holds for every message to the same address that has no `CC` or `BCC`.
     pub depends_on_headers: bool,
     pub prefix: Prefix,
@@ -90,7 +88,7 @@ impl Decision {
         self.addresses.clear();
         self.notes.clear();
         self.used.clear();
-        (self.refusal, self.prefix, self.may_keep_old_key) = (None, Prefix::Unjudged, false);
+        (self.refusal, self.prefix) = (None, Prefix::Unjudged);
     }
 
     #[inline(always)]

@@ -18,7 +18,6 @@ pub(super) struct Renames {
     /// Its values index `rules`.
     patterns: Trie,
     rules: Vec<Rename>,
-    keep_old_keys: bool,
 }
 
 #[derive(Debug)]
@@ -85,15 +84,7 @@ impl Renames {
             Rename { number, from: from.as_str().into(), to: to.collect(), keeps_old, deliver }
         };
         let rules: Vec<_> = sections.iter().zip(first_rule..).map(rule).collect();
-        Self {
-            patterns: Trie::new(rules.iter().map(|rule| rule.from.as_bytes()).zip(0..)),
-            keep_old_keys: rules.iter().any(|rule| rule.keeps_old),
-            rules,
-        }
-    }
-
-    pub fn keep_old_keys(&self) -> bool {
-        self.keep_old_keys
+        Self { patterns: Trie::new(rules.iter().map(|rule| rule.from.as_bytes()).zip(0..)), rules }
     }
 
     /// The first rule that matches, and the key that it makes, unless that is `key` again.

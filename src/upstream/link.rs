@@ -132,3 +132,68 @@ impl Link {
 fn shutting_down() -> Failure {
     Failure::Unavailable("keyway is shutting down".into())
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+    use tokio_util::task::TaskTracker;
+
+    use super::*;
+    use crate::insight::Insight;
+    use crate::net::{Socket, accept};
+    use crate::testing::{compile, header_with, panicking_once_at};
+    use crate::upstream::{Answer, Budget, Parcels, Reply, Ticket};
+    use crate::wire::address::Address;
+    use crate::wire::handshake::own_properties;
+    use crate::wire::message::{Head, Message};
+    use crate::wire::method::{Close, Code};
+
+    async fn refuse_every_login(listener: TcpListener) {
+        while let Ok((stream, _)) = listener.accept().await {
+            let mut socket = Socket::new(Box::new(stream));
+            accept::start(&mut socket, own_properties()).await.unwrap();
+            socket.close(&Close::new(Code::ACCESS_REFUSED, "no")).await;
+        }
+    }
+
+    #[tokio::test]
+    async fn after_a_panic_its_publishers_are_told_and_the_link_goes_on() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let rules =
+            format!("upstreams.a.urls = ['amqp://{}']\ntenants.acme = {{}}", listener.local_addr().unwrap());
+        tokio::spawn(refuse_every_login(listener));
+        let (rules, budget) = (compile(&rules).unwrap(), Budget::new(1 << 20));
+        let caller = rules.caller("acme").unwrap().unwrap();
+        let (upstream, login) = (rules.upstream(caller.home).clone(), Login::new(b"acme", b"").unwrap());
+        let key = LinkKey { upstream, login, vhost: "/".into(), is_foreign: true, is_remote: false };
+        let link = Links::new(Brokers::new(Insight::start().unwrap(), budget.clone())).get(key).unwrap();
+        let (sender, mut news) = mpsc::unbounded_channel();
+        let send = || {
+            let head = Head::new(Address { exchange: b"e", key: b"k" }, &header_with(&serde_json::json!({})));
+            let parcels = Parcels::from([Box::new(Parcel {
+                message: Message { head, body: "".into() },
+                on_return: None,
+                impersonates: false,
+                is_optional: false,
+                ticket: Some(Ticket::default()),
+                charge: budget.charge(0).into(),
+            })]);
+            let (reply, unsettled) = (Reply::stream(sender.clone(), &parcels), TaskTracker::new().token());
+            link.send(Shipment {
+                caller: caller.clone(),
+                timeout: rules.limits.publish_timeout,
+                reply,
+                parcels,
+                unsettled,
+            });
+        };
+
+        let _logging = panicking_once_at("link refused");
+        send();
+        assert!(news.recv().await.unwrap().is_err());
+        send();
+        let answers = news.recv().await.unwrap().unwrap();
+        assert!(matches!(&answers[0].1, Answer::Failed(failure) if matches!(**failure, Failure::Login(_))));
+        assert_eq!(budget.used(), 0);
+    }
+}

@@ -5,14 +5,18 @@ mod blocked;
 mod chaos;
 mod closing;
 mod cluster;
+mod dead_clients;
 mod declare;
+mod dismissal;
 mod end_to_end;
 mod failover;
 mod http;
 mod import;
+mod invisible;
 mod isolation;
 mod leaks;
 mod links;
+mod logins;
 mod management;
 mod migration;
 mod mirrors;
@@ -27,6 +31,7 @@ mod suggest;
 #[path = "../support/mod.rs"]
 pub mod support;
 mod tls;
+mod tokens;
 mod traffic;
 mod warm;
 

@@ -181,3 +181,26 @@ fn a_consumer_that_sees_the_new_key_before_it_knows_it_drops_messages() {
     });
     assert_eq!(handled_all, [true, false]);
 }
+
+#[test]
+fn a_return_is_not_taken_for_a_twin_that_its_new_key_routed() {
+    let _admin = brokers()[0].with_queue("migration-twins", NEW);
+    let keyway = start(&format!(
+        "{TENANT}
+        [exchanges.migration-front]
+        type = 'fanout'
+        rename = [{DELIVER_OLD}]
+        bindings = [{{ to.exchange = 'migration-twins' }}]"
+    ));
+    // On the broker the two differ only in `BCC`, which a return lacks.
+    let twins = ["migration-front", "migration-twins"].map(|exchange| message(exchange, OLD, "").mandatory());
+    let mut client = keyway.client(ACME).confirming();
+    client.publish(twins.clone());
+    let returned = client.confirms(1..=2).returns;
+    assert_eq!(Vec::from_iter(returned.iter().map(|message| &message.exchange)), ["migration-twins"]);
+
+    let lines =
+        twins.map(|it| json!({"exchange": it.exchange, "routing_key": OLD, "payload": ""}).to_string());
+    let results = keyway.batch(ACME, &lines.join("\n"));
+    assert_eq!([&results[0]["status"], &results[1]["status"]], [200, 422]);
+}

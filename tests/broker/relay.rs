@@ -120,9 +120,9 @@ fn a_tenants_user_id_is_checked_and_then_replaced() {
         start(r#"tenants.acme = { secret = "s3", home = "a", publish = [{ exchange = "relay.user" }] }"#);
     let mut client = keyway.client(ACME);
     client.publish(
-        ["acme", "keyway"].map(|user| message("relay.user", "k", user).with(|p| p.with_user_id(user.into()))),
+        ["acme", "zoe"].map(|user| message("relay.user", "k", user).with(|p| p.with_user_id(user.into()))),
     );
-    assert!(client.refusal().contains("user_id property set to 'keyway' but authenticated user was 'acme'"));
+    assert!(client.refusal().contains("user_id property set to 'zoe' but authenticated user was 'acme'"));
     let [arrived] = &direct.drain("relay.user")[..] else { panic!("not one message") };
     assert_eq!((arrived.text(), arrived.properties.user_id()), ("acme", &Some("keyway".into())));
 }

@@ -110,6 +110,16 @@ fn in_a_transaction_they_come_at_the_commit_and_not_after_a_rollback() {
 }
 
 #[test]
+fn over_a_link_a_return_is_not_lost_to_a_twin_that_its_bcc_routed() {
+    let keyway = fixture("returns.twins");
+    let mut client = keyway.client(ACME).confirming();
+    let lost = message("events", "link.lost", "same");
+    let twins = [lost.clone().with_headers(json!({"BCC": ["link.far"]})), lost.clone().mandatory()];
+    client.publish([&twins; 50].into_iter().flatten().cloned());
+    assert_eq!(client.confirms(1..=100).returns, vec![lost.mandatory(); 50]);
+}
+
+#[test]
 fn with_no_rules_the_brokers_drops_and_their_prefixes_are_counted() {
     let [a, _] = brokers();
     a.with_queue("observed", "orders.*.paid");

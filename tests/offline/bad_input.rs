@@ -145,3 +145,16 @@ fn a_bad_request_says_what_to_fix() {
     assert_eq!(reply.json(), json!({"routed": false, "routing_key": "lost.acme.\""}));
     assert_eq!(keyway.printed().len(), 1);
 }
+
+#[test]
+fn a_client_of_another_protocol_is_named_in_the_log() {
+    let keyway = Keyway::start(DEMO);
+    for (header, name) in
+        [(b"AMQP\x03\x01\0\0", "AMQP 1.0"), (b"GET / HT", "HTTP"), (b"\x16\x03\x01\0\0\0\0\0", "TLS")]
+    {
+        Amqp::over(std::net::TcpStream::connect(keyway.amqp).unwrap()).write(header);
+        let is_named =
+            |line: &str| line.contains("WARN") && line.contains(&format!("the client speaks {name}"));
+        crate::support::eventually("it is logged", || keyway.logs().lines().any(is_named));
+    }
+}

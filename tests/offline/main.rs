@@ -2,6 +2,7 @@
 
 mod admin;
 mod adopting;
+mod answers;
 mod bad_input;
 mod confirms;
 mod conformance;

@@ -1,15 +1,16 @@
 //! The steps of a drain, in their order.
 
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
 use crate::support::amqp::{Event, message};
-use crate::support::eventually;
-use crate::support::process::Keyway;
+use crate::support::process::{Keyway, basic};
 use crate::support::scripted::{Scripted, State};
-use crate::{FAR, NEAR, rules_before};
+use crate::support::{PROMPTLY, eventually};
+use crate::{ACME, DEMO, FAR, NEAR, rules_before};
 
 fn terminate(keyway: &Keyway) {
     eventually("keyway is ready", || keyway.admin_get("/readyz").status == 200);
@@ -70,4 +71,30 @@ fn a_second_sigterm_ends_the_delay_or_the_wait_and_confirms_nothing() {
         assert!(keyway.wait().success() && keyway.logs().contains("stopping at once"));
         assert_eq!(client.event(), Event::EndOfStream);
     }
+}
+
+#[test]
+fn peers_that_have_gone_quiet_do_not_hold_a_shutdown_up_and_a_batch_is_told_why_it_ends() {
+    let mut keyway = Keyway::start(&format!("limits.drain_timeout = '1h'\n{DEMO}"));
+    let request = |path: &str, rest: &str| {
+        let mut stream = TcpStream::connect(keyway.http).unwrap();
+        stream.set_read_timeout(Some(PROMPTLY)).unwrap();
+        write!(stream, "POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: {}\r\n{rest}", basic(ACME))
+            .unwrap();
+        stream
+    };
+    let line = "{\"exchange\": \"events\", \"routing_key\": \"orders.acme\", \"payload\": \"\"}\n";
+    let callers = [
+        request("/v1/publish/events/orders.acme", "Content-Length: 9\r\n\r\nhalf"),
+        request("/v1/batch", "Transfer-Encoding: chunked\r\n\r\n"),
+        request("/v1/batch", &format!("Transfer-Encoding: chunked\r\n\r\n{:x}\r\n{line}\r\n", line.len())),
+    ];
+    let _silent = TcpStream::connect(keyway.amqp).unwrap();
+    eventually("the line is delivered", || keyway.printed().len() == 1);
+    terminate(&keyway);
+    for caller in callers {
+        let mut lines = BufReader::new(caller).lines().map(Result::unwrap);
+        assert!(lines.any(|line| line.contains("503") && line.contains("keyway is shutting down")));
+    }
+    assert!(keyway.wait().success());
 }

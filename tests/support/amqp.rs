@@ -17,6 +17,9 @@ use serde_json::Value;
 
 use super::PATIENCE;
 
+/// Follows a close that answered `start-ok`, which clients take for a bad password.
+pub const AT_LOGIN: &str = " (at login)";
+
 pub struct Amqp {
     pub stream: TcpStream,
     tls: Option<rustls::ClientConnection>,
@@ -24,6 +27,7 @@ pub struct Amqp {
     pub frame_max: usize,
     pub server_properties: FieldTable,
     pub heartbeats_seen: usize,
+    pub offered_heartbeat: u16,
 }
 
 #[derive(Clone)]
@@ -173,6 +177,7 @@ impl Amqp {
             frame_max: 131_072,
             server_properties: FieldTable::default(),
             heartbeats_seen: 0,
+            offered_heartbeat: 0,
         }
     }
 
@@ -203,7 +208,10 @@ impl Amqp {
         let start_ok =
             connection::StartOk { client_properties, mechanism, response: response.into(), locale };
         peer.send(0, Class::Connection(Connection::StartOk(start_ok)));
-        peer.handshake_step()?;
+        let offer = peer.handshake_step().map_err(|reason| reason + AT_LOGIN)?;
+        if let Connection::Tune(offer) = offer {
+            peer.offered_heartbeat = offer.heartbeat;
+        }
         let Options { channel_max, frame_max, heartbeat, .. } = options;
         peer.frame_max = frame_max as usize;
         peer.send(
@@ -311,6 +319,18 @@ impl Amqp {
             0,
             Class::Connection(Connection::Close(connection::Close { reply_code: 200, ..Default::default() })),
         );
+    }
+
+    /// The text of the connection's close, which must come next. It is not answered.
+    #[track_caller]
+    pub fn dismissal(&mut self) -> String {
+        let event = self.event();
+        let Event::ConnectionClosed(reason) = event else { panic!("unexpected {event:?}") };
+        reason
+    }
+
+    pub fn answer_close(&mut self) {
+        self.send(0, Class::Connection(Connection::CloseOk(connection::CloseOk {})));
     }
 
     /// Closes the connection, and gives what came before the `close-ok`.
@@ -481,6 +501,21 @@ impl Amqp {
             no_ack: true,
             ..Default::default()
         })))
+    }
+
+    /// The deliveries must be acked.
+    pub fn consume_with_acks(&mut self, queue: &str) {
+        let consume = basic::Consume { queue: queue.into(), ..Default::default() };
+        self.call(Class::Basic(Basic::Consume(consume))).unwrap();
+    }
+
+    /// The queue's ready messages, and its consumers.
+    pub fn counts(&mut self, queue: &str) -> (u32, u32) {
+        let declare = queue::Declare { queue: queue.into(), passive: true, ..Default::default() };
+        match self.call(Class::Queue(queue::AMQPMethod::Declare(declare))) {
+            Ok(Class::Queue(queue::AMQPMethod::DeclareOk(ok))) => (ok.message_count, ok.consumer_count),
+            other => panic!("unexpected {other:?}"),
+        }
     }
 
     /// Gives the number of messages that the queue had.

@@ -15,9 +15,17 @@ use std::time::{Duration, Instant};
 /// Far longer than anything takes, so that only a real hang reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
+/// For what is promised within a second, on a machine that runs other tests too.
+pub const PROMPTLY: Duration = Duration::from_secs(6);
+
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    within(PATIENCE, what, holds);
+}
+
+#[track_caller]
+pub fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + limit;
     while !holds() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));

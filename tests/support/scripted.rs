@@ -8,12 +8,12 @@ use std::thread;
 use std::time::Duration;
 
 use amq_protocol::frame::AMQPFrame;
+use amq_protocol::types::ShortString;
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 
 use super::PATIENCE;
 use super::amqp::{
     Amqp, Basic, Channel, Class, Connection, Event, Message, basic, channel, confirm, connection, encode,
-    exchange,
 };
 
 /// Small, so that a script which takes its time makes keyway's writes short.
@@ -174,14 +174,34 @@ fn greet(peer: &mut Amqp, writer: &Writer, frame_max: u32) -> Option<String> {
     Some(start_ok.client_properties.inner().get("connection_name")?.as_long_string()?.to_string())
 }
 
-/// Every exchange exists.
+/// Every exchange exists. As on RabbitMQ 4.2.6 for a user who may only write, asking about one is refused.
+/// As after a timeout on 4.3, a consumer is sent a cancel and yet kept. It gets what its connection publishes to
+/// the queue `slow`.
 fn converse(peer: &mut Amqp, writer: &Writer, script: &dyn Fn(Received)) -> State {
-    let mut tags = HashMap::new();
+    let (mut tags, mut consumer) = (HashMap::new(), None);
     loop {
         let (channel, event) = peer.channel_event();
         let reply = match event {
             Event::EndOfStream => return State::Cut,
             Event::ConnectionClosed(_) => return State::Closed,
+            Event::Message(message) if message.exchange.is_empty() && message.key == "slow" => {
+                if let Some((channel, consumer_tag)) = consumer.clone() {
+                    let deliver = basic::Deliver { consumer_tag, delivery_tag: 1, ..Default::default() };
+                    writer.send(&message.frames_after(Basic::Deliver(deliver), channel, 4096));
+                }
+                continue;
+            }
+            Event::Method(Class::Basic(Basic::Consume(_))) => {
+                let consumer_tag = consumer.insert((channel, ShortString::from("tag"))).1.clone();
+                let started = basic::ConsumeOk { consumer_tag: consumer_tag.clone() };
+                writer.method(channel, Class::Basic(Basic::ConsumeOk(started)));
+                Class::Basic(Basic::Cancel(basic::Cancel { consumer_tag, nowait: true }))
+            }
+            Event::Method(Class::Basic(Basic::Cancel(basic::Cancel { consumer_tag, .. }))) => {
+                consumer = None;
+                Class::Basic(Basic::CancelOk(basic::CancelOk { consumer_tag }))
+            }
+            Event::Method(Class::Channel(Channel::CloseOk(_))) => continue,
             Event::Message(message) => {
                 let tag = *tags.entry(channel).and_modify(|tag| *tag += 1).or_insert(1);
                 script(Received { message: *message, tag, channel, writer: writer.clone() });
@@ -202,7 +222,13 @@ fn converse(peer: &mut Amqp, writer: &Writer, script: &dyn Fn(Received)) -> Stat
                 Class::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))
             }
             Event::Method(Class::Exchange(_)) => {
-                Class::Exchange(exchange::AMQPMethod::DeclareOk(exchange::DeclareOk {}))
+                let reply_text = "ACCESS_REFUSED - configure access to exchange refused".into();
+                Class::Channel(Channel::Close(channel::Close {
+                    reply_code: 403,
+                    reply_text,
+                    class_id: 40,
+                    method_id: 10,
+                }))
             }
             other => panic!("unexpected {other:?}"),
         };

@@ -18,12 +18,15 @@ pub enum Weather {
     Frozen,
     /// Connections are cut, and new ones too.
     Down,
+    /// New connections are cut, and open ones go on.
+    Closed,
 }
 
 #[derive(Default)]
 struct Shared {
     state: Mutex<(Weather, Vec<TcpStream>)>,
     changed: Condvar,
+    dials: AtomicUsize,
     logins: AtomicUsize,
     holding: AtomicUsize,
 }
@@ -41,7 +44,8 @@ impl Tunnel {
         thread::spawn(move || {
             for near in listener.incoming().flatten() {
                 let mut state = shared.state.lock().unwrap();
-                if state.0 == Weather::Down {
+                shared.dials.fetch_add(1, SeqCst);
+                if matches!(state.0, Weather::Down | Weather::Closed) {
                     continue;
                 }
                 let Ok(far) = TcpStream::connect(broker) else { continue };
@@ -54,6 +58,10 @@ impl Tunnel {
             }
         });
         tunnel
+    }
+
+    pub fn dials(&self) -> usize {
+        self.shared.dials.load(SeqCst)
     }
 
     /// How many times a client has sent its password.

@@ -52,7 +52,9 @@ fn check_exchange(rules: &Rules, name: &Text, exchange: &Exchange, warnings: &mu
     let rename = ("rename", !exchange.rename.is_empty());
     if exchange.internal {
         let why = "it applies to publishes straight to this exchange, which `internal` refuses";
-        let watch_returns = ("watch_returns", exchange.watch_returns == Some(false));
+        // Beside a `broker_type`, it also says that the broker's exchange may delay.
+        let watch_returns =
+            ("watch_returns", exchange.watch_returns == Some(false) && exchange.broker_type.is_none());
         warn(&[rename, ("contract", exchange.contract.is_some()), watch_returns], why);
         // Where clients can bind the exchange, their binding keys are still normalized.
         let is_hidden = |login| {

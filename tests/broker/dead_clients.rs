@@ -1,0 +1,125 @@
+//! A client whose socket has closed consumes nothing, whatever keyway still owes its publishes.
+
+use std::io::Write;
+
+use serde_json::json;
+
+use crate::support::amqp::{Amqp, Class, Connection, Event, encode, message, queue};
+use crate::support::broker::{brokers, upstreams, url};
+use crate::support::node::{Node, free_address};
+use crate::support::process::Keyway;
+use crate::support::{PROMPTLY, eventually, within};
+use crate::{ACME, numbers};
+
+const SLOW: &str = "slow:s";
+
+/// The exchange `far` leads to an upstream that is down.
+fn start() -> Keyway {
+    Keyway::start(&format!(
+        r#"{}
+        limits.publish_timeout = "60s"
+        tenants.acme = {{ secret = "s3", home = "a", unrestricted = true }}
+        tenants.slow = {{ secret = "s", home = "a", unrestricted = true, rate = {{ per_second = 20, burst = 1 }} }}
+        exchanges.far = {{ type = "fanout", bindings = [{{ to = {{ upstream = "b", exchange = "x" }} }}] }}"#,
+        upstreams(brokers()[0].0, free_address())
+    ))
+}
+
+/// A consumer that holds the one message of a new queue, unacked.
+fn holding(mut client: Amqp, direct: &mut Amqp, queue: &str) -> Amqp {
+    direct.declare_queue(queue, json!({})).unwrap();
+    direct.publish([message("", queue, "unacked")]);
+    client.consume_with_acks(queue);
+    client.delivery();
+    client
+}
+
+#[track_caller]
+fn assert_released(direct: &mut Amqp, queue: &str) {
+    within(PROMPTLY, "the consumer has ended and its delivery is back", || direct.counts(queue) == (1, 0));
+}
+
+#[test]
+fn with_a_publish_waiting_for_another_upstream() {
+    let (keyway, mut direct) = (start(), brokers()[0].direct());
+    let mut client = holding(keyway.client(ACME), &mut direct, "dead.link");
+    let exclusive = queue::Declare { queue: "dead.exclusive".into(), exclusive: true, ..Default::default() };
+    client.call(Class::Queue(queue::AMQPMethod::Declare(exclusive))).unwrap();
+    client.publish([message("far", "k", "")]);
+    drop(client);
+    assert_released(&mut direct, "dead.link");
+    within(PROMPTLY, "its exclusive queue is gone", || {
+        direct.declare_queue("dead.exclusive", json!({})).is_ok()
+    });
+}
+
+#[test]
+fn while_its_own_close_waits_for_another_upstream() {
+    let (keyway, mut direct) = (start(), brokers()[0].direct());
+    let mut client = holding(keyway.client(ACME), &mut direct, "dead.closing");
+    // With an exclusive queue, its connection is closed as a whole and not channel by channel.
+    let exclusive = queue::Declare { exclusive: true, ..Default::default() };
+    client.call(Class::Queue(queue::AMQPMethod::Declare(exclusive))).unwrap();
+    client.publish([message("far", "k", "")]);
+    client.send_close();
+    assert_released(&mut direct, "dead.closing");
+}
+
+#[test]
+fn with_publishes_behind_its_rate_which_still_arrive() {
+    let (keyway, mut direct) = (start(), brokers()[0].with_queue("dead.paced", "#"));
+    let mut client = holding(keyway.client(SLOW), &mut direct, "dead.rate");
+    client.publish((1..=200).map(|n| message("dead.paced", "k", n)));
+    drop(client);
+    assert_released(&mut direct, "dead.rate");
+    eventually("all have arrived", || direct.counts("dead.paced").0 == 200);
+    assert_eq!(direct.drain_bodies("dead.paced"), numbers(1..=200));
+}
+
+#[test]
+fn with_its_close_stuck_behind_data_that_keyway_has_no_room_for() {
+    let (keyway, mut direct) = (start(), brokers()[0].direct());
+    let mut client = holding(keyway.client(SLOW), &mut direct, "dead.stuck");
+    let publishes = encode(&message("amq.direct", "dead", "x".repeat(1000)).frames(1, 4096)).repeat(100);
+    client.stream.set_write_timeout(Some(std::time::Duration::from_millis(100))).unwrap();
+    assert!((0..1000).any(|_| client.stream.write_all(&publishes).is_err()), "the socket never filled");
+    drop(client);
+    assert_released(&mut direct, "dead.stuck");
+}
+
+#[test]
+fn during_an_alarm_which_a_dead_publisher_outlasts_and_a_withdrawn_grant_does_not() {
+    let node = Node::start("", "");
+    let rules = |queues| {
+        format!(
+            "listen.admin_token = 'admin'\nupstreams.a.urls = ['{}?heartbeat=2']
+            tenants.acme = {{ secret = 's3', queues = {queues}, publish = [{{ exchange = 'own' }}] }}",
+            url(node.broker.0)
+        )
+    };
+    let (keyway, mut direct) = (Keyway::start(&rules("['#']")), node.broker.with_queue("own", "#"));
+    let mut consumer = holding(keyway.client(ACME), &mut direct, "held");
+    direct.declare_queue("secret", json!({})).unwrap();
+    let (mut publisher, mut revoked) = (keyway.client(ACME), keyway.client(ACME));
+    revoked.consume("secret").unwrap();
+    let mut direct = node.broker.direct();
+    node.set_alarm(true);
+    for client in [&mut consumer, &mut publisher, &mut revoked] {
+        client.publish([message("own", "k", "blocks")]);
+        assert!(matches!(client.event(), Event::Method(Class::Connection(Connection::Blocked(_)))));
+    }
+    publisher.publish((1..=50).map(|n| message("own", "k", n)));
+    drop((consumer, publisher));
+    assert_released(&mut direct, "held");
+
+    assert_eq!(keyway.reload(&rules("[]")).status, 200);
+    assert!(revoked.dismissal().starts_with("403"));
+    within(PROMPTLY, "the revoked consumer has ended", || direct.counts("secret").1 == 0);
+
+    node.set_alarm(false);
+    let mut arrived = Vec::new();
+    eventually("the publisher's messages have arrived", || {
+        arrived.extend(direct.drain_bodies("own").into_iter().filter(|body| body != "blocks"));
+        arrived == numbers(1..=50)
+    });
+}
