@@ -7,6 +7,7 @@ mod channel;
 mod closing;
 pub mod context;
 pub mod dismissal;
+mod generated_queues;
 mod greeting;
 mod relay;
 pub mod session;

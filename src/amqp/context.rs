@@ -1,12 +1,11 @@
 //! What a connection's channels share.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::generated_queues::GeneratedQueues;
 use super::trial::Spelling;
 use crate::insight::{Insight, UpstreamMetrics};
-use crate::key::KeyBuf;
 use crate::policy::{Reason, Refusal, UpstreamId};
 use crate::publish::{Bucket, Identity};
 use crate::upstream::{Brokers, Budget, Failure, Parcel, Parcels};
@@ -34,8 +33,7 @@ pub struct Context {
     pub home_metrics: Arc<UpstreamMetrics>,
     pub bucket: Option<Arc<Bucket>>,
     pub frame_max: usize,
-    /// The server-named queues that this connection declared and has not deleted.
-    pub generated_queues: HashSet<KeyBuf>,
+    pub generated_queues: GeneratedQueues,
     /// Whether closing its channels would leave the home connection as good as new.
     pub is_reusable: bool,
     /// For the driver to hand to links.

@@ -6,7 +6,6 @@ mod replies;
 mod requests;
 mod watchdog;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -69,7 +68,7 @@ impl Session {
             skips_rate: false,
             home_metrics: hub.insight.health.upstream(&identity.home().name),
             bucket: hub.rates.bucket(&identity),
-            generated_queues: HashSet::new(),
+            generated_queues: Default::default(),
             is_reusable: identity.home().warm_connections > 0,
             identity: Arc::new(identity),
             insight: hub.insight.clone(),

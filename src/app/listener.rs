@@ -105,12 +105,14 @@ impl Listener {
 
     pub async fn serve_admin(self, admin: Arc<Admin>) {
         let open = TaskTracker::new();
-        let accept_all = async || loop {
-            let (stream, peer) = self.accept().await;
-            if open.len() < MAX_ADMIN_CONNECTIONS {
-                open.spawn(admin.clone().serve(Box::new(stream), peer.ip()));
+        let accept_all = || async {
+            loop {
+                let (stream, peer) = self.accept().await;
+                if open.len() < MAX_ADMIN_CONNECTIONS {
+                    open.spawn(admin.clone().serve(Box::new(stream), peer.ip()));
+                }
             }
         };
-        restarting(|| accept_all()).await;
+        restarting(accept_all).await;
     }
 }

@@ -104,13 +104,15 @@ impl Probes {
 
 impl Probe {
     async fn run(self: Arc<Self>) {
-        let observe_all = async || loop {
-            let (observed, ()) = tokio::join!(self.observe(), tokio::time::sleep(RETRY));
-            if let Err(error) = observed {
-                self.report(Err(error.to_string()));
+        let observe_all = || async {
+            loop {
+                let (observed, ()) = tokio::join!(self.observe(), tokio::time::sleep(RETRY));
+                if let Err(error) = observed {
+                    self.report(Err(error.to_string()));
+                }
             }
         };
-        restarting(|| observe_all()).await;
+        restarting(observe_all).await;
     }
 
     /// Ends when it is time to look again. Only a failed dial means that the whole upstream is down.
@@ -149,7 +151,10 @@ impl Probe {
     async fn recheck(&self, login: &Login) {
         loop {
             let health = match self.connect(login).await {
-                Ok(socket) => Ok(socket.close(&Close::new(Code::SUCCESS, "checked")).await),
+                Ok(socket) => {
+                    socket.close(&Close::new(Code::SUCCESS, "checked")).await;
+                    Ok(())
+                }
                 Err(DialError::Unreachable(cause)) => Err(cause),
                 // The broker answers, and those who have a login or a connection are served.
                 Err(_) => Ok(()),

@@ -10,7 +10,6 @@ use crate::wire::command::Command;
 use crate::wire::frame::Frame;
 use crate::wire::method::{self, Close, Code, Method, MethodId};
 
-const MAX_GENERATED_QUEUES: usize = 65_536;
 /// Only a client that does not wait for its answers has more than one.
 const MAX_OPEN_REQUESTS: usize = 1 << 20;
 
@@ -128,7 +127,7 @@ impl Channel {
             return Ok(());
         }
         let Identity { snapshot, caller, .. } = context.rights();
-        let queues = KnownQueues { generated: &context.generated_queues, last: &self.last_queue };
+        let queues = KnownQueues { generated: context.generated_queues.names(), last: &self.last_queue };
         let Ruling { action, reported, older_spelling } =
             snapshot.rule_on(caller, &mut command, queues, scratch);
         let older_spelling = older_spelling.filter(|_| action == Ok(Action::Relay));
@@ -192,7 +191,7 @@ impl Channel {
                 self.awaited_queues.extend(command.expects_reply().then_some(queue.is_empty()));
                 self.awaits_last_name = queue.is_empty() && command.expects_reply();
             }
-            MethodId::QUEUE_DELETE => _ = context.generated_queues.remove(queue),
+            MethodId::QUEUE_DELETE => context.generated_queues.remove(queue),
             MethodId::QUEUE_UNBIND | MethodId::EXCHANGE_UNBIND => {
                 self.awaited_unbinds.extend(command.expects_reply().then_some(true));
             }
@@ -210,18 +209,14 @@ impl Channel {
         if self.awaited_queues.is_empty() && std::mem::take(&mut self.awaits_last_name) {
             self.last_queue = name.into();
         }
-        // Queues that went away by themselves are never struck off, so the set starts afresh when it is full.
-        if context.generated_queues.len() == MAX_GENERATED_QUEUES {
-            context.generated_queues.clear();
-        }
-        context.generated_queues.insert(name.into());
+        context.generated_queues.insert(name);
     }
 
     /// After a reload: closes the channel if it consumes from a queue that is no longer granted.
     pub fn review_consumers(&mut self, context: &Context, scratch: &mut Scratch) {
         let Identity { snapshot, caller, .. } = context.rights();
         let permit =
-            |queue: &[u8]| snapshot.permit_consumer(caller, queue, &context.generated_queues, scratch);
+            |queue: &[u8]| snapshot.permit_consumer(caller, queue, context.generated_queues.names(), scratch);
         if let Err(refusal) = self.consumers.review(context.now, permit) {
             self.give_notice(close_for_refusal(&refusal, MethodId::CONSUME));
         }

@@ -104,7 +104,8 @@ impl Client {
         channel.may_be_refused |= publishing.extra.below(32) < 13
             || message.body.len() > 700
             || ![&b"orders"[..], b"relayed"].contains(&exchange)
-            || !(key.starts_with(b"acme.") && !key.ends_with(b"secret"));
+            || !key.starts_with(b"acme.")
+            || key.ends_with(b"secret");
         channel.harmless += usize::from(!channel.may_be_refused);
         channel.tagged.extend((channel.mode == Mode::Confirm).then_some(serial));
         record.add(message, publishing.mandatory);
