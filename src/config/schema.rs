@@ -140,6 +140,8 @@ pub struct Upstream {
     pub warm_connections: Option<u16>,
     /// The claim of a token that names its tenant. The default is `sub`, or else `client_id`.
     pub name_claim: Option<Text>,
+    /// The users whose logins are passed on only for clients on this host, as in the broker's own setting.
+    pub loopback_users: Option<Vec<Text>>,
 }
 
 impl fmt::Debug for Upstream {

@@ -24,6 +24,7 @@ const HARMLESS: &[&str] = &[
     "key",
     "keys",
     "local",
+    "loopback_users",
     "max_message_bytes",
     "max_words",
     "mode",

@@ -32,6 +32,8 @@ pub struct Upstream {
     pub warm_connections: usize,
     /// The claim of a token that is looked at first for a login name.
     pub name_claim: Option<String>,
+    /// `None` if the rules do not say who the broker's are.
+    pub loopback_users: Option<Vec<String>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -63,6 +65,11 @@ impl fmt::Display for Endpoint {
 }
 
 impl Upstream {
+    /// With no list, `guest` still is: a tunnel on the way to the broker would make any client look local.
+    pub fn keeps_to_loopback(&self, user: &str) -> bool {
+        self.loopback_users.as_ref().map_or(user == "guest", |users| users.iter().any(|it| it == user))
+    }
+
     pub fn tls_for(&self, endpoint: &Endpoint) -> Option<&Arc<ClientConfig>> {
         self.tls
             .as_ref()
@@ -81,6 +88,8 @@ impl Upstream {
             tls: None,
             warm_connections: section.warm_connections.unwrap_or(DEFAULT_WARM_CONNECTIONS).into(),
             name_claim: section.name_claim.as_ref().map(|claim| claim.get_ref().clone()),
+            loopback_users: (section.loopback_users.as_ref())
+                .map(|users| users.iter().map(|user| user.get_ref().clone()).collect()),
         };
         if section.urls.get_ref().is_empty() {
             problems.add(&section.urls, "an upstream needs at least one URL");

@@ -165,9 +165,7 @@ impl From<LoginError> for Problem {
     fn from(error: LoginError) -> Self {
         match error {
             LoginError::Vhost { .. } => Self::no_vhost(error),
-            LoginError::Unknown | LoginError::RemoteGuest | LoginError::OtherUser | LoginError::Name(_) => {
-                Self::unauthorized(error)
-            }
+            LoginError::Unknown | LoginError::OtherUser | LoginError::Name(_) => Self::unauthorized(error),
         }
     }
 }

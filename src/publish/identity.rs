@@ -29,8 +29,6 @@ pub enum LoginError {
     /// One text for both causes, so that it does not tell which tenants exist.
     #[error("login was refused: unknown tenant or wrong secret")]
     Unknown,
-    #[error("user 'guest' can only connect from loopback")]
-    RemoteGuest,
     #[error("the new secret is a token for another user")]
     OtherUser,
     #[error(transparent)]
@@ -53,10 +51,6 @@ impl Identity {
                 (named?.filter(|caller| caller.secret.is_none()).ok_or(LoginError::Unknown)?, login)
             }
         };
-        // The way to the broker may end in a tunnel, which would make a remote guest look local.
-        if login.user == "guest" && !peer.to_canonical().is_loopback() {
-            return Err(LoginError::RemoteGuest);
-        }
         Ok(Self::new(snapshot, caller, login, peer))
     }
 
@@ -290,8 +284,9 @@ mod tests {
     }
 
     #[test]
-    fn guest_passes_through_only_from_loopback() {
-        assert!(admit("guest", "guest", "::ffff:127.0.0.1").is_ok());
-        assert!(matches!(admit("guest", "guest", "192.0.2.1"), Err(LoginError::RemoteGuest)));
+    fn only_a_login_that_is_passed_on_can_be_remote() {
+        let is_remote = |user, peer| admit(user, "s3", peer).unwrap().is_remote();
+        assert!(is_remote("zoe", "192.0.2.1"));
+        assert!(!is_remote("zoe", "::ffff:127.0.0.1") && !is_remote("acme", "192.0.2.1"));
     }
 }

@@ -1,6 +1,7 @@
 //! Opening a connection to an upstream, for a client, a link or a probe: on the first node that will have it.
 
 mod handshake;
+mod loopback;
 mod nodes;
 
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::{Brokers, Contact};
 use crate::config::{Endpoint, Upstream};
 use crate::net::Socket;
 use crate::wire::handshake::{Login, own_properties};
-use crate::wire::method::Close;
+use crate::wire::method::{Close, Code};
 use handshake::Setback;
 use nodes::Nodes;
 
@@ -28,7 +29,7 @@ pub enum DialError {
     /// The login or its vhost is turned down, in the broker's own words.
     #[error("{0}")]
     Refused(Close),
-    /// The handshake is one that the broker hangs up on, whoever's login it has.
+    /// The handshake cannot be made for this client, whatever its password.
     #[error("{0}")]
     Unacceptable(Close),
     /// The login is good, but a limit on connections is reached.
@@ -55,6 +56,8 @@ impl Choice {
 pub struct Dial<'a> {
     nodes: Nodes<'a>,
     login: &'a Login,
+    /// Whether the login is a remote client's, and its user is only for local ones.
+    is_barred: bool,
     properties: FieldTable,
     contact: Arc<Contact>,
     /// The refusal of a node that has all the connections that it takes.
@@ -87,8 +90,9 @@ impl<'a> Dial<'a> {
         properties: FieldTable,
         is_remote: bool,
     ) -> Self {
-        let nodes = Nodes::new(upstream, &brokers.suspects, is_remote);
-        Self { nodes, login, properties, contact: brokers.contacts.of(upstream), full: None }
+        let nodes = Nodes::new(upstream, &brokers.suspects, is_remote && upstream.loopback_users.is_none());
+        let is_barred = is_remote && upstream.keeps_to_loopback(&login.user);
+        Self { nodes, login, is_barred, properties, contact: brokers.contacts.of(upstream), full: None }
     }
 
     /// The client properties of a connection of keyway's own.
@@ -100,7 +104,14 @@ impl<'a> Dial<'a> {
 
     /// On the next node that accepts the login.
     pub async fn log_in(&mut self) -> Result<LoggedIn, DialError> {
+        if self.is_barred {
+            let text = format!("user '{}' can only connect from loopback", self.login.user);
+            return Err(DialError::Refused(Close::new(Code::ACCESS_REFUSED, text)));
+        }
         while let Some(node) = self.nodes.greet_next().await {
+            if let Some(address) = node.address.filter(|_| self.nodes.must_look_remote) {
+                loopback::check(address.ip(), &node.server_properties).map_err(DialError::Unacceptable)?;
+            }
             match node.log_in(self.login, self.properties.clone()).await {
                 Ok(node) => return Ok(node),
                 Err(setback) => self.pass_over(setback)?,
@@ -164,5 +175,31 @@ impl<'a> Dial<'a> {
             Setback::NodeFailed(cause) => self.nodes.pass_over(&cause),
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::insight::Insight;
+    use crate::testing::compile;
+    use crate::upstream::Budget;
+
+    #[tokio::test]
+    async fn the_users_that_an_upstream_keeps_to_loopback_are_refused_to_remote_clients() {
+        let brokers = Brokers::new(Insight::start().unwrap(), Budget::new(1));
+        for (list, barred) in [("", "guest"), (", loopback_users = ['ops']", "ops")] {
+            let rules = compile(&format!("upstreams.a = {{ urls = ['stdout:']{list} }}\ntenants.'*' = {{}}"))
+                .unwrap();
+            let (_, upstream) = rules.upstreams().next().unwrap();
+            for (user, is_remote) in
+                ["guest", "ops"].into_iter().flat_map(|user| [(user, false), (user, true)])
+            {
+                let login = Login::new(user.as_bytes(), b"").unwrap();
+                let dialed =
+                    Dial::new(upstream, &brokers, &login, FieldTable::default(), is_remote).log_in().await;
+                assert_eq!(matches!(dialed, Err(DialError::Refused(_))), is_remote && user == barred);
+            }
+        }
     }
 }

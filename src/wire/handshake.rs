@@ -90,13 +90,17 @@ pub fn own_properties() -> FieldTable {
     properties
 }
 
+/// `None` for any other server.
+pub fn rabbitmq_version(server_properties: &FieldTable) -> Option<[u32; 3]> {
+    let text = |name| Some(server_properties.inner().get(name)?.as_long_string()?.to_string());
+    let version = text("version").filter(|_| text("product").is_some_and(|it| it.contains("RabbitMQ")))?;
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map_while(|it| it.parse().ok());
+    Some([numbers.next()?, numbers.next()?, numbers.next().unwrap_or(0)])
+}
+
 /// The smallest `frame_max` that this server takes. RabbitMQ doubled it in 4.1.
 pub fn least_frame_max(server_properties: &FieldTable) -> u32 {
-    let text = |name| Some(server_properties.inner().get(name)?.as_long_string()?.to_string());
-    let version = text("version").filter(|_| text("product").is_some_and(|it| it.contains("RabbitMQ")));
-    let numbers =
-        version.iter().flat_map(|version| version.split('.')).map_while(|it| it.parse::<u32>().ok());
-    MIN_FRAME_MAX as u32 * if numbers.ge([4, 1]) { 2 } else { 1 }
+    MIN_FRAME_MAX as u32 * if rabbitmq_version(server_properties) >= Some([4, 1, 0]) { 2 } else { 1 }
 }
 
 /// What RabbitMQ offers by default.

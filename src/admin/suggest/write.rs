@@ -64,7 +64,7 @@ impl Suggestion {
             lines.push(format!("\n[tenants.{}]\nmode = \"report\"", emit::key(&caller.name)));
             lines.extend(caller.secret.map(|_| format!("secret = {}", variable(&caller.name, "SECRET"))));
             lines.push(format!("home = {}", emit::string(&snapshot.upstream(caller.home).name)));
-            lines.extend(caller.vhosts.as_deref().map(vhosts_line));
+            lines.extend(caller.vhosts.as_deref().map(|vhosts| names("vhosts", vhosts)));
             let mut subscribe = tenant.subscribe.clone();
             let untyped = subscribe
                 .iter_mut()
@@ -90,7 +90,7 @@ impl Suggestion {
             lines.push(format!("\n{ABOUT_ANYONE}\n[tenants.{}]\nmode = \"report\"", emit::key(ANYONE)));
             lines.extend(anyone.secret.map(|_| format!("secret = {}", variable("any login", "SECRET"))));
             lines.push(format!("home = {}", emit::string(&snapshot.upstream(anyone.home).name)));
-            lines.extend(anyone.vhosts.as_deref().map(vhosts_line));
+            lines.extend(anyone.vhosts.as_deref().map(|vhosts| names("vhosts", vhosts)));
         }
 
         for exchange in self
@@ -128,6 +128,7 @@ fn write_upstream(lines: &mut Vec<String>, upstream: &Upstream, lends_logins: bo
     let urls: Vec<_> = upstream.endpoints.iter().map(|endpoint| emit::string(&url(endpoint))).collect();
     lines.push(format!("\n[upstreams.{}]\nurls = {}", emit::key(&upstream.name), emit::list(&urls)));
     lines.extend(upstream.name_claim.iter().map(|claim| format!("name_claim = {}", emit::string(claim))));
+    lines.extend(upstream.loopback_users.as_deref().map(|users| names("loopback_users", users)));
     if let Some(login) = upstream.login.as_ref().filter(|_| lends_logins) {
         lines.push(format!(
             "user = {}\npassword = {}",
@@ -137,8 +138,8 @@ fn write_upstream(lines: &mut Vec<String>, upstream: &Upstream, lends_logins: bo
     }
 }
 
-fn vhosts_line(vhosts: &[String]) -> String {
-    format!("vhosts = {}", emit::list(&Vec::from_iter(vhosts.iter().map(|vhost| emit::string(vhost)))))
+fn names(field: &str, names: &[String]) -> String {
+    format!("{field} = {}", emit::list(&Vec::from_iter(names.iter().map(|name| emit::string(name)))))
 }
 
 fn variable(owner: &str, what: &str) -> String {

@@ -57,8 +57,16 @@ pub fn of(config: &Config) -> Value<'_> {
 
 /// A URL can hold the login, so both are taken from the loaded upstream, where they are apart.
 fn upstream<'a>(section: &'a schema::Upstream, loaded: &'a Upstream) -> Value<'a> {
-    let schema::Upstream { urls: _, user: _, password: _, declare, tls, warm_connections: _, name_claim } =
-        section;
+    let schema::Upstream {
+        urls: _,
+        user: _,
+        password: _,
+        declare,
+        tls,
+        warm_connections: _,
+        name_claim,
+        loopback_users,
+    } = section;
     let url = |endpoint: &Endpoint| match endpoint {
         Endpoint::Tcp { host: _, port: _, is_secure, heartbeat_seconds } => {
             let scheme = if *is_secure { "amqps" } else { "amqp" };
@@ -77,6 +85,7 @@ fn upstream<'a>(section: &'a schema::Upstream, loaded: &'a Upstream) -> Value<'a
         ("tls", tls.outline()),
         ("warm_connections", loaded.warm_connections.outline()),
         ("name_claim", name_claim.outline()),
+        ("loopback_users", loopback_users.outline()),
     ])
 }
 

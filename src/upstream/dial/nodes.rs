@@ -9,8 +9,8 @@ use std::vec;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpSocket, TcpStream};
 
-use super::DialError;
 use super::handshake::{Greeted, within};
+use super::{DialError, loopback};
 use crate::config::{Endpoint, Upstream};
 use crate::net::{HandshakeError, Socket, tls};
 use crate::upstream::{Suspects, stdout};
@@ -21,7 +21,7 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Nodes<'a> {
     upstream: &'a Upstream,
     suspects: &'a Suspects,
-    is_remote: bool,
+    pub must_look_remote: bool,
     endpoints: vec::IntoIter<&'a Endpoint>,
     /// The endpoint that is being tried, and its addresses that are left.
     addresses: Option<(&'a Endpoint, vec::IntoIter<SocketAddr>)>,
@@ -32,11 +32,11 @@ pub struct Nodes<'a> {
 }
 
 impl<'a> Nodes<'a> {
-    pub fn new(upstream: &'a Upstream, suspects: &'a Suspects, is_remote: bool) -> Self {
+    pub fn new(upstream: &'a Upstream, suspects: &'a Suspects, must_look_remote: bool) -> Self {
         Self {
             upstream,
             suspects,
-            is_remote,
+            must_look_remote,
             endpoints: suspects.put_last(&upstream.endpoints, Instant::now()).into_iter(),
             addresses: None,
             last_greeted: None,
@@ -46,7 +46,7 @@ impl<'a> Nodes<'a> {
     }
 
     pub fn start_over(&mut self) {
-        *self = Self::new(self.upstream, self.suspects, self.is_remote);
+        *self = Self::new(self.upstream, self.suspects, self.must_look_remote);
     }
 
     /// `None` when no node is left.
@@ -98,7 +98,8 @@ impl<'a> Nodes<'a> {
     ) -> Result<Greeted, HandshakeError> {
         let stream = match (endpoint, address) {
             (Endpoint::Tcp { host, .. }, Some(address)) => {
-                let source = self.is_remote.then(|| source_for_remote_client(address.ip(), own_addresses));
+                let source =
+                    self.must_look_remote.then(|| loopback::source(address.ip(), loopback::own_addresses));
                 let stream = connect(address, source.transpose()?.flatten()).await?;
                 tls::connect(stream, host, self.upstream.tls_for(endpoint)).await?
             }
@@ -156,25 +157,6 @@ async fn connect(address: SocketAddr, source: Option<IpAddr>) -> io::Result<TcpS
     socket.connect(address).await
 }
 
-/// Over loopback the broker would take a remote client for a local one, and let its `loopback_users` in.
-/// From any other address of this host, it judges the client as it would directly.
-fn source_for_remote_client(
-    broker: IpAddr,
-    own: impl FnOnce() -> io::Result<Vec<IpAddr>>,
-) -> io::Result<Option<IpAddr>> {
-    if !(broker.to_canonical().is_loopback() || broker.is_unspecified()) {
-        return Ok(None);
-    }
-    let source = own()?.into_iter().find(|own| own.is_ipv4() == broker.is_ipv4() && !own.is_loopback());
-    source.map(Some).ok_or_else(|| {
-        io::Error::new(ErrorKind::AddrNotAvailable, "a remote client would look local to the broker")
-    })
-}
-
-fn own_addresses() -> io::Result<Vec<IpAddr>> {
-    Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
-}
-
 /// Whether a connection that says nothing lasts for `period`. A balancer with no backend hangs up sooner.
 /// Unlike a handshake that is broken off, this leaves no warning in the broker's log.
 pub async fn stays_open(address: SocketAddr, period: Duration) -> bool {
@@ -187,19 +169,6 @@ pub async fn stays_open(address: SocketAddr, period: Duration) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_remote_client_never_reaches_the_broker_from_loopback() {
-        let source = |broker: &str| {
-            let own = || Ok(["127.0.0.1", "::1", "192.0.2.7"].map(|it| it.parse().unwrap()).into());
-            let source = source_for_remote_client(broker.parse().unwrap(), own);
-            source.map(|source| source.map(|it| it.to_string())).map_err(|error| error.kind())
-        };
-        assert_eq!(source("127.0.0.1"), Ok(Some("192.0.2.7".into())));
-        assert_eq!(source("0.0.0.0"), Ok(Some("192.0.2.7".into())));
-        assert_eq!(source("192.0.2.9"), Ok(None));
-        assert_eq!(source("::1"), Err(ErrorKind::AddrNotAvailable));
-    }
 
     #[tokio::test]
     async fn the_broker_sees_the_chosen_source() {
