@@ -279,11 +279,11 @@ impl Channel {
             }
             Some(_) => {}
             // The client's acks are dropped from now on, and the wait may be long.
-            None if is_streaming => self.consumers.stop(true),
+            None if is_streaming => self.consumers.stop(false),
             None => {
                 closing.answer_broker(self.number, wires);
                 if closing.has_reason() && awaits_confirms && !closing.is_answered() {
-                    self.consumers.stop(true);
+                    self.consumers.stop(false);
                 } else {
                     closing.close_broker(self.number, wires);
                 }

@@ -38,6 +38,8 @@ pub struct Relay {
     broker: Socket,
     session: Session,
     reading: Reading,
+    /// Whether its next frames have had to wait, so that it may have died since it wrote them.
+    was_held_up: bool,
     client_can_receive: bool,
     /// Set while the client's input waits for the budget, an upstream's share of it, or the rate.
     pause: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
@@ -67,6 +69,7 @@ impl Relay {
         Self {
             ticks: every(client.tick_period().min(broker.tick_period())),
             reading: Reading::Open,
+            was_held_up: false,
             client_can_receive: true,
             pause: None,
             links: LinkCache::default(),
@@ -151,6 +154,7 @@ impl Relay {
     }
 
     fn poll_client(&mut self, cx: &mut Context<'_>) -> bool {
+        self.was_held_up |= !self.is_reading_client();
         if !self.can_read_client() {
             return false;
         }
@@ -183,6 +187,9 @@ impl Relay {
         if !self.session.wants_client_input() {
             self.pause = Some(Box::pin(ready(())));
             return;
+        }
+        if std::mem::take(&mut self.was_held_up) && self.client.has_hung_up() {
+            self.session.refuse_new_consumers();
         }
         let mut wires = Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
         let input = self.client.input.pending();
@@ -227,8 +234,8 @@ impl Relay {
         let is_read = self.is_reading_client();
         let is_drained = is_read && !has_input && self.client.input.pending().is_empty();
         self.session.handle_look(Instant::now(), Input { is_read, is_drained });
-        if self.is_client_unwatched() && !self.session.is_told() && self.client.has_hung_up() {
-            self.session.hang_up();
+        if self.is_client_unwatched() && !self.session.is_told() {
+            if self.client.has_hung_up() { self.session.hang_up() } else { self.client.prod_if_full() }
         }
         if self.session.take_cut() {
             self.broker.reset();

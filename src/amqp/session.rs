@@ -207,8 +207,7 @@ impl Session {
 
     /// Whether the client keeps messages from other consumers, so that its death must not go unnoticed.
     pub fn holds_messages(&self) -> bool {
-        self.context.presence == Presence::Present
-            && self.channels.iter().any(|it| it.consumers.holds_messages())
+        !self.watchdog.is_client_gone() && self.channels.iter().any(|it| it.consumers.holds_messages())
     }
 
     pub fn wants_client_input(&self) -> bool {

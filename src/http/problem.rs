@@ -141,7 +141,8 @@ impl Problem {
 
     /// Adds the headers that tell a client what to do next.
     pub fn with_hints(&self, mut response: Response) -> Response {
-        let (status, retry_seconds) = (response.status(), self.retry_seconds);
+        let status = response.status();
+        let retry_seconds = self.retry_seconds.filter(|_| status == self.status);
         let hint = match status {
             StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Basic realm=\"keyway\"")),
             StatusCode::METHOD_NOT_ALLOWED => Some((ALLOW, "POST")),

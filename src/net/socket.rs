@@ -84,17 +84,18 @@ impl Socket {
         is_empty && self.input.pending().len() - before >= FULL_WINDOW
     }
 
-    /// For a peer that is not being read: whether it has closed its side.
-    ///
-    /// Its close may be stuck behind data that it has no room to send. A heartbeat then draws a reset.
-    pub fn has_hung_up(&mut self) -> bool {
-        let Some(tcp) = self.stream.tcp() else { return false };
-        let ready = tcp.ready(Interest::READABLE).now_or_never();
-        let is_full = rustix::io::ioctl_fionread(tcp).is_ok_and(|unread| unread >= FULL_WINDOW as u64);
-        if is_full && self.backlog() == 0 {
+    /// Whether the peer has closed its side, although some of its data may be unread.
+    pub fn has_hung_up(&self) -> bool {
+        let ready = self.stream.tcp().and_then(|tcp| tcp.ready(Interest::READABLE).now_or_never());
+        ready.is_some_and(|ready| ready.is_err() || ready.is_ok_and(Ready::is_read_closed))
+    }
+
+    /// A peer's close may be stuck behind data that it has no room to send. A heartbeat then draws a reset.
+    pub fn prod_if_full(&mut self) {
+        let unread = self.stream.tcp().and_then(|tcp| rustix::io::ioctl_fionread(tcp).ok());
+        if unread >= Some(FULL_WINDOW as u64) && self.backlog() == 0 {
             self.output.tail().extend_from_slice(frame::HEARTBEAT);
         }
-        ready.is_some_and(|ready| ready.is_err() || ready.is_ok_and(Ready::is_read_closed))
     }
 
     /// Ends the connection at once, so that the peer's next write fails.

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::support::amqp::{Amqp, Class, Connection, Event, encode, message, queue};
+use crate::support::amqp::{Amqp, Basic, Class, Connection, Event, basic, encode, message, queue, tx};
 use crate::support::broker::{brokers, upstreams, url};
 use crate::support::node::{Node, free_address};
 use crate::support::process::Keyway;
@@ -74,6 +74,35 @@ fn with_publishes_behind_its_rate_which_still_arrive() {
     assert_released(&mut direct, "dead.rate");
     eventually("all have arrived", || direct.counts("dead.paced").0 == 200);
     assert_eq!(direct.drain_bodies("dead.paced"), numbers(1..=200));
+}
+
+#[test]
+fn with_a_consume_that_keyway_reads_only_after_its_death() {
+    let (keyway, mut direct) = (start(), brokers()[0].with_queue("dead.before", "#"));
+    direct.declare_queue("dead.late", json!({})).unwrap();
+    direct.publish([message("", "dead.late", "kept")]);
+    let mut client = keyway.client(SLOW);
+    client.publish((1..=20).map(|n| message("dead.before", "k", n)));
+    let consume = basic::Consume { queue: "dead.late".into(), no_ack: true, ..Default::default() };
+    client.send(1, Class::Basic(Basic::Consume(consume)));
+    client.publish((21..=30).map(|n| message("dead.before", "k", n)));
+    drop(client);
+    eventually("all have arrived", || direct.counts("dead.before").0 == 30);
+    assert_eq!(direct.drain_bodies("dead.late"), ["kept"]);
+}
+
+#[test]
+fn a_transaction_whose_delivery_has_gone_back_does_not_commit() {
+    let (keyway, mut direct) = (start(), brokers()[0].with_queue("dead.results", "#"));
+    let mut client = holding(keyway.client(SLOW), &mut direct, "dead.work");
+    client.select_transactions();
+    client.publish((1..=40).map(|n| message("dead.results", "k", n)));
+    client.send(1, Class::Basic(Basic::Ack(basic::Ack { delivery_tag: 1, multiple: false })));
+    client.send(1, Class::Tx(tx::AMQPMethod::Commit(tx::Commit {})));
+    drop(client);
+    assert_released(&mut direct, "dead.work");
+    eventually("its connection is over", || keyway.metric("keyway_connections", "protocol=amqp") == 0);
+    assert_eq!(direct.drain("dead.results"), []);
 }
 
 #[test]

@@ -51,6 +51,8 @@ enum State {
 #[derive(Default)]
 struct Unacked {
     is_counted: bool,
+    /// A stream keeps its messages anyway, and before 3.13 RabbitMQ drops a connection that asks to requeue them.
+    is_from_stream: bool,
     count: u64,
     last_tag: u64,
 }
@@ -71,6 +73,12 @@ enum Requeue {
     NotWanted,
     Wanted,
     Sent,
+}
+
+impl Unacked {
+    fn can_be_requeued(&self) -> bool {
+        self.count > 0 && !self.is_from_stream
+    }
 }
 
 impl Consumer {
@@ -100,6 +108,7 @@ impl Consumers {
         let (serial, state) = (self.last_serial, State::Active);
         self.list.push(Consumer { serial, tag, queue, is_no_ack, is_revoked: false, state });
         self.unacked.is_counted |= !is_no_ack;
+        self.unacked.is_from_stream |= consume.arguments().get(b"x-stream-offset").is_some();
         Ok(())
     }
 
@@ -246,7 +255,7 @@ impl Consumers {
             consumer.state = State::Cancelled { is_awaited: false };
         }
         // Any earlier, and a consumer would be given them again.
-        let is_due = !self.is_consuming() && self.unacked.count > 0;
+        let is_due = !self.is_consuming() && self.unacked.can_be_requeued();
         if let Some(stopping) = self.stopping.as_mut().filter(|it| is_due && it.requeue == Requeue::Wanted) {
             method::put(out, channel, MethodId::RECOVER, &[1]);
             stopping.requeue = Requeue::Sent;
@@ -269,7 +278,7 @@ impl Consumers {
 
     /// Whether it keeps messages from other consumers.
     pub fn holds_messages(&self) -> bool {
-        self.is_consuming() || self.unacked.count > 0
+        self.is_consuming() || self.unacked.can_be_requeued()
     }
 
     /// Since when a consumer has been running without its grant, and whether it needs no acks.

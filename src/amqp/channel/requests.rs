@@ -29,6 +29,9 @@ impl Channel {
             MethodId::ACK | MethodId::NACK | MethodId::REJECT => {
                 if self.consumers.handle_settlement(method, self.mode != Mode::Transaction) {
                     wires.broker.extend_from_slice(frame.bytes);
+                } else if self.mode == Mode::Transaction {
+                    // Without this ack, a commit would be half a transaction.
+                    self.begin_closing();
                 }
             }
             _ => self.handle_rare_request(frame, method, context, &mut desk.judge.scratch, wires)?,

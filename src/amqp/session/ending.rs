@@ -51,8 +51,13 @@ impl Session {
         self.channels.touch_all(|channel| channel.consumers.stop(true));
     }
 
-    fn note_client_gone(&mut self) {
+    /// The client has closed its side, so a consume among its unread frames must not take any message.
+    pub fn refuse_new_consumers(&mut self) {
         self.context.presence = self.context.presence.max(Presence::Gone);
+    }
+
+    fn note_client_gone(&mut self) {
+        self.refuse_new_consumers();
         self.watchdog.note_client_gone(self.context.now);
     }
 

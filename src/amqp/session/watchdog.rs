@@ -31,6 +31,10 @@ impl Watchdog {
         self.gone.get_or_insert((now, now));
     }
 
+    pub fn is_client_gone(&self) -> bool {
+        self.gone.is_some()
+    }
+
     #[inline]
     pub fn note_broker_progress(&mut self, now: Instant) {
         if let Some((_, progress)) = &mut self.gone {
