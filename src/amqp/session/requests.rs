@@ -136,7 +136,7 @@ impl Session {
                     .into());
             }
             (number, MethodId::CHANNEL_OPEN) => {
-                self.open_channel(number)?;
+                self.open_channel(number, wires)?;
                 wires.broker.extend_from_slice(frame.bytes);
             }
             // Both can be left over from closes that crossed.
@@ -156,13 +156,16 @@ impl Session {
         self.begin_closing().client_sent_close();
     }
 
-    fn open_channel(&mut self, number: u16) -> Intake {
+    fn open_channel(&mut self, number: u16, wires: &mut Wires<'_>) -> Intake {
         let error = |code, text| Err(Close::new(code, text).caused_by(MethodId::CHANNEL_OPEN).into());
         if let Some(old) = self.channels.touch(number) {
             if !old.closing().is_some_and(Closing::is_answered) {
                 return error(Code::CHANNEL_ERROR, "second 'channel.open' seen");
             }
-            if !old.begin_closing().is_broker_closed() {
+            // The client may have been told before the broker's side ended.
+            let closing = old.begin_closing();
+            closing.answer_broker(number, wires);
+            if !closing.is_broker_closed() {
                 return Err(Pause::ForBroker.into());
             }
         }

@@ -2,7 +2,9 @@
 
 use super::play;
 use super::record::Reached;
-use super::script::{EXCHANGES, Event, KEYS, Mode, Pick, Publishing, Rare, Request, Setup, Step};
+use super::script::{
+    BrokerEvent, EXCHANGES, Event, KEYS, Mode, Pick, Publishing, Rare, Request, Setup, Step,
+};
 
 const NACK: Event = Event::LinkAnswer { parcel: Pick(0), answer: Pick(12) };
 const NOTHING: Event = Event::Tick { seconds: Pick(0) };
@@ -87,6 +89,24 @@ fn in_a_transaction_a_return_is_not_taken_for_that_of_a_message_which_its_bcc_ro
     let step =
         |it| Step { event: Event::Publish(it), channel: 1, broker_read: Pick(0), client_read: Pick(0) };
     assert_eq!(play(&setup, [with_bcc, plain].map(step)).returns, 1);
+}
+
+#[test]
+fn a_channel_is_opened_again_only_after_closes_that_crossed_are_both_answered() {
+    let setup = Setup { is_restricted: true, hears_blocked: false, noise: Pick(0), modes: [Mode::Plain; _] };
+    let step = |(event, broker, client)| Step {
+        event,
+        channel: 1,
+        broker_read: Pick(broker),
+        client_read: Pick(client),
+    };
+    let steps = [
+        (Event::Publish(message("local", "acme.far")), 0, 0),
+        (NACK, 0, 0),
+        (Event::Broker(BrokerEvent::CloseChannel), NOTHING_READ, 0),
+        (Event::Publish(message("orders", "acme.home")), 0, 0),
+    ];
+    assert_eq!(play(&setup, steps.map(step)).channel_errors, 1);
 }
 
 #[test]
