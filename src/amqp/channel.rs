@@ -60,6 +60,8 @@ pub struct Channel {
     /// For each unanswered `queue.declare`: whether the broker will name the queue.
     awaited_queues: VecDeque<bool>,
     awaits_last_name: bool,
+    /// Whether the declare that is offered next has had its fence.
+    is_fenced_for_trial: bool,
     /// The queue of the last `basic.get`. Polling it again is no news.
     last_read: KeyBuf,
     /// The one home delivery that is being timed: its tag, and when it was sent.
@@ -124,6 +126,7 @@ impl Channel {
             last_queue: KeyBuf::new(),
             awaited_queues: VecDeque::new(),
             awaits_last_name: false,
+            is_fenced_for_trial: false,
             last_read: KeyBuf::new(),
             timed: None,
             next_timing: None,

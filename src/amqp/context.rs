@@ -25,6 +25,8 @@ pub struct Context {
     /// The client under rules that give it another home. While it is dismissed, they decide what it may do.
     pub successor: Option<Arc<Identity>>,
     pub presence: Presence,
+    /// Whether keyway may have ended its consumers while more of its frames follow, and it hears no more.
+    pub has_cancelled_early: bool,
     /// What a trial has found out for the declare that is offered next.
     pub spelling: Option<Spelling>,
     pub insight: Arc<Insight>,
@@ -52,7 +54,7 @@ pub enum Presence {
     Present,
     /// It hears nothing more, so it must not be given messages.
     Gone,
-    /// Only the publishes that it wrote while it had the right count.
+    /// Only the publishes that it wrote while it had the right count, and what they may need.
     Revoked,
 }
 

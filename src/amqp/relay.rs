@@ -1,7 +1,9 @@
 //! Drives a [`Session`]: one task owns both sockets, so a relayed message never changes tasks.
 
+mod reader;
+
 use std::future::{poll_fn, ready};
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -17,6 +19,7 @@ use crate::net::{Beat, Socket, every};
 use crate::publish::{Desk, Hub, LinkCache};
 use crate::upstream::pool::Lease;
 use crate::upstream::{Answers, LinkBroke, Reply};
+use reader::{Read, Reader, Wait};
 
 /// Reads in one turn, after which other connections get theirs.
 const ROUNDS: usize = 8;
@@ -28,8 +31,6 @@ const MAX_CLIENT_BACKLOG: usize = 2 << 20;
 const ENDING_LOOKS: Duration = Duration::from_millis(20);
 /// How often a consumer that is not being read is checked for life.
 const PAUSED_LOOKS: Duration = Duration::from_millis(200);
-/// More than the kernels at both ends hold of what a client has written.
-const MOST_UNREAD: usize = 16 << 20;
 
 pub struct Relay {
     lease: Box<Lease>,
@@ -37,12 +38,8 @@ pub struct Relay {
     client: Socket,
     broker: Socket,
     session: Session,
-    reading: Reading,
-    /// Whether its next frames have had to wait, so that it may have died since it wrote them.
-    was_held_up: bool,
+    reader: Reader,
     client_can_receive: bool,
-    /// Set while the client's input waits for the budget, an upstream's share of it, or the rate.
-    pause: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     links: LinkCache,
     /// From the first use of a link. No more can wait than there are parcels out, and the budget bounds those.
     answers: Option<(mpsc::UnboundedSender<LinkNews>, mpsc::UnboundedReceiver<LinkNews>)>,
@@ -53,25 +50,12 @@ pub struct Relay {
 
 type LinkNews = Result<Answers, LinkBroke>;
 
-/// How far the client's socket has been read.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reading {
-    Open,
-    /// What it has written so far is taken in at each look, up to so many bytes more.
-    CuttingOff(usize),
-    /// Its last frames are in the buffer.
-    Buffered,
-    Done,
-}
-
 impl Relay {
     pub fn new(hub: Arc<Hub>, client: Socket, Greeted { broker, lease, session }: Greeted) -> Self {
         Self {
             ticks: every(client.tick_period().min(broker.tick_period())),
-            reading: Reading::Open,
-            was_held_up: false,
+            reader: Reader::default(),
             client_can_receive: true,
-            pause: None,
             links: LinkCache::default(),
             answers: None,
             looks: None,
@@ -120,8 +104,8 @@ impl Relay {
             let has_input = self.poll_client(cx);
             self.poll_looks(cx, has_input);
             self.write(cx);
-            if self.reading == Reading::Open && self.session.is_cut_off() {
-                self.cut_off(cx);
+            if self.reader.is_open() && self.session.is_cut_off() {
+                self.reader.cut_off(&mut self.client, cx);
                 continue;
             }
             if self.session.is_over() && self.client.backlog() == 0 {
@@ -139,14 +123,14 @@ impl Relay {
     }
 
     fn can_read_client(&self) -> bool {
-        self.reading != Reading::Done
+        !self.reader.is_done()
             && self.session.wants_client_input()
             && !self.broker.is_congested()
             && self.client.backlog() < MAX_CLIENT_BACKLOG
     }
 
     fn is_reading_client(&self) -> bool {
-        self.can_read_client() && self.pause.is_none()
+        self.can_read_client() && !self.reader.is_paused()
     }
 
     fn can_read_broker(&self) -> bool {
@@ -154,21 +138,11 @@ impl Relay {
     }
 
     fn poll_client(&mut self, cx: &mut Context<'_>) -> bool {
-        self.was_held_up |= !self.is_reading_client();
-        if !self.can_read_client() {
-            return false;
-        }
-        let input = match (&mut self.pause, self.reading) {
-            (Some(pause), _) => pause.as_mut().poll(cx).map(|()| true),
-            (None, Reading::Open) => self.client.poll_fill(cx).map(|read| read.is_ok()),
-            (None, Reading::CuttingOff(_)) => Poll::Pending,
-            (None, Reading::Buffered | Reading::Done) => Poll::Ready(false),
-        };
-        match input {
+        let can_read = self.can_read_client();
+        match self.reader.poll(&mut self.client, can_read, cx) {
             Poll::Pending => return false,
-            Poll::Ready(true) => self.handle_client_input(),
-            Poll::Ready(false) => {
-                self.reading = Reading::Done;
+            Poll::Ready(Read::Frames) => self.handle_client_input(),
+            Poll::Ready(Read::End) => {
                 self.session.set_time(Instant::now());
                 self.session.lose_client();
             }
@@ -185,24 +159,26 @@ impl Relay {
     fn handle_client_input(&mut self) {
         self.catch_up();
         if !self.session.wants_client_input() {
-            self.pause = Some(Box::pin(ready(())));
-            return;
+            return self.reader.offer_again();
         }
-        if std::mem::take(&mut self.was_held_up) && self.client.has_hung_up() {
+        if self.reader.died_waiting(&self.client) {
             self.session.refuse_new_consumers();
         }
         let mut wires = Wires { client: self.client.output.tail(), broker: self.broker.output.tail() };
-        let input = self.client.input.pending();
+        let pending = self.client.input.pending();
+        let (input, rest) = pending.split_at(Reader::portion(pending.len()));
         let (used, pause) =
             Desk::with(&self.hub.insight, |desk| self.session.handle_client(input, desk, &mut wires));
+        let wait = pause.map(|pause| -> Wait {
+            match pause {
+                Pause::ForBudget => Box::pin(self.hub.budget.clone().room()),
+                Pause::ForShare(share) => Box::pin(share.room()),
+                Pause::OverRate(wait) => Box::pin(tokio::time::sleep(wait)),
+                Pause::ForBroker => Box::pin(ready(())),
+            }
+        });
+        self.reader.conclude(wait, !rest.is_empty());
         self.client.input.consume(used);
-        self.pause = match pause {
-            None => None,
-            Some(Pause::ForBudget) => Some(Box::pin(self.hub.budget.clone().room())),
-            Some(Pause::ForShare(share)) => Some(Box::pin(share.room())),
-            Some(Pause::OverRate(wait)) => Some(Box::pin(tokio::time::sleep(wait))),
-            Some(Pause::ForBroker) => Some(Box::pin(ready(()))),
-        };
         for (identity, upstream, parcels) in self.session.take_parcels() {
             let (sender, _) = self.answers.get_or_insert_with(mpsc::unbounded_channel);
             let reply = Reply::stream(sender.clone(), &parcels);
@@ -211,11 +187,12 @@ impl Relay {
     }
 
     fn plan_looks(&mut self, cx: &mut Context<'_>) {
-        let period = match self.reading {
-            Reading::CuttingOff(_) => ENDING_LOOKS,
-            _ if self.session.needs_looks() => ENDING_LOOKS,
-            _ if self.is_client_unwatched() => PAUSED_LOOKS,
-            _ => return,
+        let period = if self.reader.is_cutting_off() || self.session.needs_looks() {
+            ENDING_LOOKS
+        } else if self.is_client_unwatched() {
+            PAUSED_LOOKS
+        } else {
+            return;
         };
         if self.looks.as_ref().is_none_or(|looks| looks.period() > period) {
             let _pending = self.looks.insert(every(period).into()).poll_tick(cx);
@@ -234,31 +211,18 @@ impl Relay {
         let is_read = self.is_reading_client();
         let is_drained = is_read && !has_input && self.client.input.pending().is_empty();
         self.session.handle_look(Instant::now(), Input { is_read, is_drained });
-        if self.is_client_unwatched() && !self.session.is_told() {
-            if self.client.has_hung_up() { self.session.hang_up() } else { self.client.prod_if_full() }
+        if self.is_client_unwatched()
+            && !self.session.is_told()
+            && self.reader.look_for_close(&mut self.client, &self.hub.read_ahead, cx)
+        {
+            self.session.hang_up();
         }
         if self.session.take_cut() {
             self.broker.reset();
         }
-        if let Reading::CuttingOff(_) = self.reading {
-            self.cut_off(cx);
+        if self.reader.is_cutting_off() {
+            self.reader.cut_off(&mut self.client, cx);
         }
-    }
-
-    /// Takes in what the client has written so far, whatever it waits for, and nothing that it writes later.
-    fn cut_off(&mut self, cx: &mut Context<'_>) {
-        let limit = match self.reading {
-            Reading::Open => MOST_UNREAD,
-            Reading::CuttingOff(limit) => limit,
-            Reading::Buffered | Reading::Done => return,
-        };
-        let before = self.client.input.pending().len();
-        self.reading = match self.client.fill_available(cx, limit) {
-            true => Reading::CuttingOff(limit.saturating_sub(self.client.input.pending().len() - before)),
-            false => Reading::Buffered,
-        };
-        self.pause.get_or_insert_with(|| Box::pin(ready(())));
-        cx.waker().wake_by_ref();
     }
 
     fn hang_up(&mut self) {
@@ -319,7 +283,7 @@ impl Relay {
             if let beat @ (Beat::Silent | Beat::Stalled) = self.client.tick(now) {
                 tracing::info!(?beat, "client dropped");
                 self.hang_up();
-                self.cut_off(cx);
+                self.reader.cut_off(&mut self.client, cx);
             }
             // A broker that takes nothing but still beats is blocked, and its clients wait as they would for it.
             if self.broker.tick(now) == Beat::Silent {

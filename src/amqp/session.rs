@@ -64,6 +64,7 @@ impl Session {
         let context = Context {
             successor: None,
             presence: Presence::Present,
+            has_cancelled_early: false,
             spelling: None,
             skips_rate: false,
             home_metrics: hub.insight.health.upstream(&identity.home().name),

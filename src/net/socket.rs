@@ -90,10 +90,14 @@ impl Socket {
         ready.is_some_and(|ready| ready.is_err() || ready.is_ok_and(Ready::is_read_closed))
     }
 
-    /// A peer's close may be stuck behind data that it has no room to send. A heartbeat then draws a reset.
-    pub fn prod_if_full(&mut self) {
-        let unread = self.stream.tcp().and_then(|tcp| rustix::io::ioctl_fionread(tcp).ok());
-        if unread >= Some(FULL_WINDOW as u64) && self.backlog() == 0 {
+    /// Whether the peer may have more data, or its close, waiting for room.
+    pub fn is_full(&self) -> bool {
+        self.stream.tcp().and_then(|tcp| rustix::io::ioctl_fionread(tcp).ok()) >= Some(FULL_WINDOW as u64)
+    }
+
+    /// A peer that has closed its socket answers this with a reset, and drops what it had yet to send.
+    pub fn prod(&mut self) {
+        if self.backlog() == 0 {
             self.output.tail().extend_from_slice(frame::HEARTBEAT);
         }
     }

@@ -19,6 +19,9 @@ const SERVING: u8 = 0;
 const UNREADY: u8 = 1;
 const CLOSING: u8 = 2;
 
+/// With the last client to be let in, about twice this much can be held.
+const READ_AHEAD_BYTES: usize = 10 << 20;
+
 /// Enough for a peer that is in the middle of sending.
 const PATIENCE_WHILE_CLOSING: Duration = Duration::from_secs(1);
 
@@ -34,6 +37,8 @@ pub struct Hub {
     pub probes: Probes,
     pub brokers: Arc<Brokers>,
     pub budget: Arc<Budget>,
+    /// For reading past a pause, to see whether a consumer's socket has closed.
+    pub read_ahead: Arc<Budget>,
 }
 
 impl Hub {
@@ -51,6 +56,7 @@ impl Hub {
             links: Links::new(brokers.clone()),
             brokers,
             budget,
+            read_ahead: Budget::new(READ_AHEAD_BYTES),
             rates: Arc::default(),
             throttle: Throttle::default(),
             probes,

@@ -4,7 +4,9 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::support::amqp::{Amqp, Basic, Class, Connection, Event, basic, encode, message, queue, tx};
+use crate::support::amqp::{
+    Amqp, Basic, Class, Connection, Event, basic, encode, exchange, message, queue, tx,
+};
 use crate::support::broker::{brokers, upstreams, url};
 use crate::support::node::{Node, free_address};
 use crate::support::process::Keyway;
@@ -106,6 +108,24 @@ fn a_transaction_whose_delivery_has_gone_back_does_not_commit() {
 }
 
 #[test]
+fn with_more_publishes_than_keyways_socket_holds_and_one_to_an_exchange_that_ends_with_its_queue() {
+    let (keyway, mut direct) = (start(), brokers()[0].with_queue("dead.tail", "#"));
+    let mut client = keyway.client(SLOW);
+    let (exchange, kind) = ("dead.temporary".into(), "fanout".into());
+    let temporary = exchange::Declare { exchange, kind, auto_delete: true, ..Default::default() };
+    client.call(Class::Exchange(exchange::AMQPMethod::Declare(temporary))).unwrap();
+    let own =
+        queue::Declare { queue: "dead.own".into(), durable: true, auto_delete: true, ..Default::default() };
+    client.call(Class::Queue(queue::AMQPMethod::Declare(own))).unwrap();
+    client.bind("dead.own", "dead.temporary", "").unwrap();
+    client.consume("dead.own").unwrap();
+    let large = vec![message("dead.tail", "k", "x".repeat(16 << 10)); 40];
+    client.publish([large.clone(), vec![message("dead.temporary", "k", "")], large].concat());
+    drop(client);
+    eventually("all have arrived", || direct.counts("dead.tail").0 == 80);
+}
+
+#[test]
 fn with_its_close_stuck_behind_data_that_keyway_has_no_room_for() {
     let (keyway, mut direct) = (start(), brokers()[0].direct());
     let mut client = holding(keyway.client(SLOW), &mut direct, "dead.stuck");
@@ -117,11 +137,11 @@ fn with_its_close_stuck_behind_data_that_keyway_has_no_room_for() {
 }
 
 #[test]
-fn during_an_alarm_which_a_dead_publisher_outlasts_and_a_withdrawn_grant_does_not() {
+fn during_an_alarm_which_dead_publishers_and_dismissed_consumers_outlast_and_a_withdrawn_grant_does_not() {
     let node = Node::start("", "");
     let rules = |queues| {
         format!(
-            "listen.admin_token = 'admin'\nupstreams.a.urls = ['{}?heartbeat=2']
+            "listen.admin_token = 'admin'\nlimits.publish_timeout = '500ms'\nupstreams.a.urls = ['{}?heartbeat=2']
             tenants.acme = {{ secret = 's3', queues = {queues}, publish = [{{ exchange = 'own' }}] }}",
             url(node.broker.0)
         )
@@ -131,14 +151,22 @@ fn during_an_alarm_which_a_dead_publisher_outlasts_and_a_withdrawn_grant_does_no
     direct.declare_queue("secret", json!({})).unwrap();
     let (mut publisher, mut revoked) = (keyway.client(ACME), keyway.client(ACME));
     revoked.consume("secret").unwrap();
+    let leaving = Keyway::start(&rules("['#']"));
+    let mut dismissed = leaving.client(ACME);
+    direct.declare_queue("idle", json!({})).unwrap();
+    dismissed.consume("idle").unwrap();
     let mut direct = node.broker.direct();
     node.set_alarm(true);
-    for client in [&mut consumer, &mut publisher, &mut revoked] {
+    for client in [&mut consumer, &mut publisher, &mut revoked, &mut dismissed] {
         client.publish([message("own", "k", "blocks")]);
         assert!(matches!(client.event(), Event::Method(Class::Connection(Connection::Blocked(_)))));
     }
     publisher.publish((1..=50).map(|n| message("own", "k", n)));
-    drop((consumer, publisher));
+    dismissed.publish((51..=60).map(|n| message("own", "k", n)));
+    assert_eq!(leaving.reload(&rules("['#']").replace("%2F", "shop")).status, 200);
+    assert!(dismissed.dismissal().starts_with("320"));
+    dismissed.answer_close();
+    drop((consumer, publisher, dismissed));
     assert_released(&mut direct, "held");
 
     assert_eq!(keyway.reload(&rules("[]")).status, 200);
@@ -147,8 +175,9 @@ fn during_an_alarm_which_a_dead_publisher_outlasts_and_a_withdrawn_grant_does_no
 
     node.set_alarm(false);
     let mut arrived = Vec::new();
-    eventually("the publisher's messages have arrived", || {
-        arrived.extend(direct.drain_bodies("own").into_iter().filter(|body| body != "blocks"));
-        arrived == numbers(1..=50)
+    eventually("their messages have arrived", || {
+        arrived.extend(direct.drain_bodies("own").into_iter().flat_map(|body| body.parse::<u64>()));
+        arrived.sort_unstable();
+        arrived == Vec::from_iter(1..=60)
     });
 }

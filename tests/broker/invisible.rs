@@ -30,6 +30,10 @@ fn queues_and_bindings_from_before_normalizing_can_be_declared_and_removed() {
 
     let mut client = keyway.client(ACME);
     assert!(client.declare_queue("older.work", dead("Orders.Other")).unwrap_err().starts_with("406"));
+    let delete = queue::Delete { queue: "older.work".into(), nowait: true, ..Default::default() };
+    client.send(1, Class::Queue(queue::AMQPMethod::Delete(delete)));
+    client.declare_queue("older.work", dead("Orders.Dead")).unwrap();
+    assert!(direct.declare_queue("older.work", dead("orders.dead")).is_ok());
     client.bind("older", "older", "Orders.*").unwrap();
     let (queue, exchange, routing_key) = ("older".into(), "older".into(), "Orders.*".into());
     let unbind = queue::Unbind { queue, exchange, routing_key, ..Default::default() };

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::{Channel, Fence, Mode};
 use crate::amqp::context::{Context, Wires};
 use crate::insight::Delivered;
-use crate::upstream::{Failure, Precision, Returned};
+use crate::upstream::{Failure, InFlight, Precision, Returned};
 use crate::wire::Malformed;
 use crate::wire::content::ContentHeader;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::message::{Assembly, Message};
-use crate::wire::method::{self, Close, Confirm, Method, MethodId};
+use crate::wire::method::{self, Close, Code, Confirm, Method, MethodId};
 
 /// The frame that the broker must send next.
 pub enum Departing {
@@ -127,7 +127,12 @@ impl Channel {
             MethodId::CHANNEL_CLOSE => {
                 self.awaited_replies = 0;
                 self.abandon_home(context);
-                self.begin_closing().broker_sent_close(Close::parse(method.arguments)?);
+                match Close::parse(method.arguments)? {
+                    reason if self.may_be_due_to_our_cancel(&reason, context) => {
+                        self.start_over(reason, wires)
+                    }
+                    reason => self.begin_closing().broker_sent_close(reason),
+                }
                 return Ok(false);
             }
             MethodId::CHANNEL_CLOSE_OK => {
@@ -151,6 +156,24 @@ impl Channel {
             _ => {}
         }
         Ok(true)
+    }
+
+    /// Ending a gone client's consumers deletes its auto-delete queues and exchanges, before its last frames use them.
+    fn may_be_due_to_our_cancel(&self, reason: &Close, context: &Context) -> bool {
+        context.has_cancelled_early
+            && reason.is(Code::NOT_FOUND)
+            && self.mode != Mode::Transaction
+            && !self.is_streaming()
+            && (self.closing.is_none() || self.notice.is_some())
+    }
+
+    /// Opens the broker's channel again for the client's remaining publishes.
+    fn start_over(&mut self, reason: Close, wires: &mut Wires<'_>) {
+        Close::put_ok(wires.broker, self.number);
+        method::put(wires.broker, self.number, MethodId::CHANNEL_OPEN, &[0]);
+        (self.home, self.mode, self.timed) = (InFlight::default(), Mode::Plain, None);
+        self.give_notice(reason);
+        self.closing.iter_mut().for_each(|closing| closing.tell_client(self.number, wires));
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! The methods that a client sends on a channel.
 
 use super::{Channel, Fence, Mode};
-use crate::amqp::context::{Context, Halt, Intake, Presence, Wires, close_for_refusal};
+use crate::amqp::context::{Context, Halt, Intake, Pause, Presence, Wires, close_for_refusal};
 use crate::amqp::trial::Spelling;
 use crate::key::REPLY_QUEUE;
 use crate::policy::{Action, KnownQueues, Refusal, Ruling, Scratch};
@@ -124,9 +124,18 @@ impl Channel {
         scratch: &mut Scratch,
         wires: &mut Wires<'_>,
     ) -> Intake {
-        let takes_messages =
-            matches!(command.id, MethodId::CONSUME | MethodId::GET) && *command.names[0] != *REPLY_QUEUE;
-        if context.presence == Presence::Revoked || (takes_messages && context.presence == Presence::Gone) {
+        let is_dropped = match command.id {
+            MethodId::CONSUME | MethodId::GET => {
+                context.presence != Presence::Present && *command.names[0] != *REPLY_QUEUE
+            }
+            // Its publishes may need these.
+            MethodId::EXCHANGE_DECLARE
+            | MethodId::EXCHANGE_BIND
+            | MethodId::QUEUE_DECLARE
+            | MethodId::QUEUE_BIND => false,
+            _ => context.presence == Presence::Revoked,
+        };
+        if is_dropped {
             return Ok(());
         }
         let Identity { snapshot, caller, .. } = context.rights();
@@ -135,7 +144,7 @@ impl Channel {
             snapshot.rule_on(caller, &mut command, queues, scratch);
         let older_spelling = older_spelling.filter(|_| action == Ok(Action::Relay));
         if command.id == MethodId::QUEUE_DECLARE && older_spelling.is_some() && context.spelling.is_none() {
-            return Err(Halt::Try(command).into());
+            return Err(self.prepare_trial(command, wires).into());
         }
         for (refusal, is_enforced) in [(reported.as_ref(), false), (action.as_ref().err(), true)] {
             if let Some(refusal) = refusal {
@@ -151,6 +160,7 @@ impl Channel {
             context.insight.needs.note_command(&caller.name, &command);
         }
         let (id, spelling) = (command.id, context.spelling.take());
+        self.is_fenced_for_trial = false;
         let sent = action.and_then(|action| match (action, older_spelling) {
             (Action::Answer(reply), _) => {
                 // The broker's answer to a fence stands in for ours, which so comes in its turn.
@@ -173,6 +183,18 @@ impl Channel {
         });
         sent.unwrap_or_else(|refusal| self.refuse(close_for_refusal(&refusal, id)));
         Ok(())
+    }
+
+    /// The spare channel must not overtake this one, whose last commands may delete the queue or fail.
+    fn prepare_trial(&mut self, declare: Command, wires: &mut Wires<'_>) -> Halt {
+        if !std::mem::replace(&mut self.is_fenced_for_trial, true) {
+            method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
+            self.note_flow(Fence::Ours);
+        }
+        if self.home.open_fences() > 0 {
+            return Halt::Pause(Pause::ForBroker);
+        }
+        Halt::Try(declare)
     }
 
     fn relay_command(

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::Session;
-use super::watchdog::Remedy;
+use super::watchdog::{Departure, Remedy};
 use crate::amqp::channel::Channel;
 use crate::amqp::closing::Closing;
 use crate::amqp::context::{Presence, Wires};
@@ -13,6 +13,7 @@ use crate::wire::method::{Close, Code};
 impl Session {
     pub(super) fn begin_closing(&mut self) -> &mut Closing {
         self.channels.touch_all(Channel::end_input);
+        self.context.has_cancelled_early = false;
         let closing = self.closing.get_or_insert_default();
         if self.dismissal.take().is_some_and(|dismissal| dismissal.is_told()) {
             closing.skip_client();
@@ -47,18 +48,16 @@ impl Session {
 
     /// The client hears no more. What it has written is still to be read.
     pub fn hang_up(&mut self) {
-        self.note_client_gone();
+        self.context.has_cancelled_early |=
+            self.closing.is_none() && self.channels.iter().any(|it| it.consumers.is_consuming());
+        self.refuse_new_consumers();
+        self.watchdog.note_client_gone(self.context.now, Departure::Died);
         self.channels.touch_all(|channel| channel.consumers.stop(true));
     }
 
     /// The client has closed its side, so a consume among its unread frames must not take any message.
     pub fn refuse_new_consumers(&mut self) {
         self.context.presence = self.context.presence.max(Presence::Gone);
-    }
-
-    fn note_client_gone(&mut self) {
-        self.refuse_new_consumers();
-        self.watchdog.note_client_gone(self.context.now);
     }
 
     /// The client's last frame has been read. What it has sent still goes to the brokers.
@@ -159,7 +158,9 @@ impl Session {
         {
             dismissal.reason.put(wires.client, 0);
             dismissal.note_told(now);
-            self.note_client_gone();
+            self.context.has_cancelled_early = true;
+            self.refuse_new_consumers();
+            self.watchdog.note_client_gone(now, Departure::Dismissed);
         }
         let Some(closing) = &mut self.closing else { return };
         if self.error_deadline.is_some_and(|deadline| now >= deadline) {
@@ -180,6 +181,15 @@ impl Session {
             // The client takes no more deliveries, and the wait may be long.
             self.channels.touch_all(|channel| channel.consumers.stop(true));
             self.on_open_sides(wires, |session, wires| session.channels.flush(&session.context, wires));
+            if let Some(closing) =
+                self.closing.as_mut().filter(|_| self.channels.iter().any(Channel::withholds_cancel))
+            {
+                closing.refuse(Close::new(
+                    Code::UNEXPECTED_FRAME,
+                    "a consumer's channel was left in the middle of a message",
+                ));
+                closing.close_broker(0, wires);
+            }
         }
         self.closing.iter_mut().for_each(|closing| closing.answer_client(0, wires));
     }

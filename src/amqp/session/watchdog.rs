@@ -13,10 +13,24 @@ const STALL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Watchdog {
-    /// When the client stopped hearing, and when the broker last sent more than a heartbeat since.
-    gone: Option<(Instant, Instant)>,
+    gone: Option<Gone>,
     /// After a reload: when the broker last went unread. What it sent before a cancel may come that much later.
     reviewed: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+struct Gone {
+    how: Departure,
+    since: Instant,
+    /// When the broker last sent more than a heartbeat.
+    progress: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Departure {
+    Died,
+    /// It was keyway that closed it, so only the loss of a delivery is worth the loss of its publishes.
+    Dismissed,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -27,8 +41,8 @@ pub enum Remedy {
 }
 
 impl Watchdog {
-    pub fn note_client_gone(&mut self, now: Instant) {
-        self.gone.get_or_insert((now, now));
+    pub fn note_client_gone(&mut self, now: Instant, how: Departure) {
+        self.gone.get_or_insert(Gone { how, since: now, progress: now });
     }
 
     pub fn is_client_gone(&self) -> bool {
@@ -37,8 +51,8 @@ impl Watchdog {
 
     #[inline]
     pub fn note_broker_progress(&mut self, now: Instant) {
-        if let Some((_, progress)) = &mut self.gone {
-            *progress = now;
+        if let Some(gone) = &mut self.gone {
+            gone.progress = now;
         }
     }
 
@@ -61,17 +75,19 @@ impl Watchdog {
         let (mut must_cut, mut must_close) = (false, false);
         let is_caught_up = self.reviewed.is_some_and(|unread| now - unread >= GRACE);
         channels.touch_all(|channel| {
-            let is_harmed = channel.consumers.take_no_ack_delivery() || is_blocked;
-            if let Some((since, progress)) = self.gone.filter(|_| channel.consumers.holds_messages()) {
-                must_cut |= now - since >= GRACE && (is_harmed || now - progress >= STALL);
+            let has_lost_delivery = channel.consumers.take_no_ack_delivery();
+            if let Some(Gone { how, since, progress }) =
+                self.gone.filter(|_| channel.consumers.holds_messages())
+            {
+                let is_stuck = how == Departure::Died && (is_blocked || now - progress >= STALL);
+                must_cut |= now - since >= GRACE && (has_lost_delivery || is_stuck);
             }
             // Deliveries that need an ack are kept from the client, and go back when the channel closes.
-            if let Some((_, is_no_ack)) =
-                channel.consumers.revoked().filter(|(since, _)| now - *since >= GRACE)
-            {
+            if let Some((since, is_no_ack)) = channel.consumers.revoked() {
                 let is_withheld = channel.withholds_cancel();
-                must_close |= is_withheld;
-                must_cut |= is_no_ack && (is_blocked || (is_harmed && is_caught_up && !is_withheld));
+                must_close |= is_withheld && (is_no_ack || now - since >= GRACE);
+                let is_unstoppable = is_blocked || (has_lost_delivery && is_caught_up && !is_withheld);
+                must_cut |= is_no_ack && is_unstoppable && now - since >= GRACE;
             }
         });
         (must_cut.then_some(Remedy::CutConnection)).or(must_close.then_some(Remedy::CloseConnection))

@@ -123,3 +123,18 @@ fn what_is_written_while_the_close_is_on_its_way_arrives() {
         }
     }
 }
+
+#[test]
+fn a_consumer_whose_channel_is_left_in_half_a_message_does_not_wait_for_a_link() {
+    let setup =
+        Setup { is_restricted: false, hears_blocked: false, noise: Pick(0), modes: [Mode::Confirm; _] };
+    let step = |(event, channel)| Step { event, channel, broker_read: Pick(0), client_read: Pick(0) };
+    let steps = [
+        (Event::Request(Request::Consume { queue: Pick(0), nowait: false }), 1),
+        (Event::Publish(Publishing { frames: Pick(6), ..message("orders", "acme.home") }), 1),
+        (Event::Publish(message("local", "acme.far")), 2),
+        (Event::Rare(Rare::ClientCloses), 1),
+        (Event::Rare(Rare::LoseClient), 1),
+    ];
+    assert_eq!(play(&setup, steps.map(step)).clean_closes, 0);
+}
