@@ -18,7 +18,7 @@ impl Problems {
 
     /// An empty range at the start is for what is missing from the file.
     pub fn add_at(&mut self, span: Range<usize>, message: impl fmt::Display) {
-        self.0.push((span, message.to_string()));
+        self.0.push((span, without_logins(&message.to_string())));
     }
 
     /// Records the error of `result`, if it has one.
@@ -57,6 +57,15 @@ impl Problems {
         }
         Diagnostics(shown)
     }
+}
+
+/// A message may quote a name, and a URL can have been put in its place by mistake.
+fn without_logins(message: &str) -> String {
+    let hide = |word: &str| match word.split_once("://").zip(word.rsplit_once('@')) {
+        Some(((scheme, _), (_, host))) => format!("{scheme}://***@{host}"),
+        None => word.to_owned(),
+    };
+    Vec::from_iter(message.split(' ').map(hide)).join(" ")
 }
 
 /// Both count from 1.

@@ -86,7 +86,13 @@ fn hide(line: &str) -> Vec<char> {
         };
         let (inner, next) = if is_quoted { (at + 1..end, end + 1) } else { (at..end, end) };
         let token: String = chars[inner.clone()].iter().collect();
-        if chars.iter().skip(next).find(|c| !c.is_whitespace()) == Some(&'=') && !token.contains([':', '@']) {
+        // Base64 ends in `=` too, but then no value follows, or it stands where a value would.
+        let mut after = chars.iter().skip(next).filter(|c| !c.is_whitespace());
+        let starts_entry =
+            chars[..at].iter().rfind(|c| !c.is_whitespace()).is_none_or(|c| "{,.".contains(*c))
+                || token.starts_with('.');
+        let is_key = starts_entry && after.next() == Some(&'=') && after.next().is_some_and(|c| *c != '=');
+        if is_key && !token.contains([':', '@']) {
             shows_values = HARMLESS.contains(&token.rsplit('.').next().unwrap_or_default());
         } else if !shows_values || token.contains("://") || token.contains("-----") {
             chars[inner].fill('*');
@@ -120,6 +126,8 @@ mod tests {
                 r#"a = { key = "x.#", pasword = "****", home = 'eu' } "#,
             ),
             (r#"  "amqp://u:p@h","#, r#"  "************","#),
+            ("secret aHVudGVy== # typo", "****** ********== "),
+            ("secret = aHVudGVyMg=", "secret = **********="),
             ("secret = hunter2", "secret = *******"),
             (r#"secret = "unclosed"#, r#"secret = "********"#),
             (r#"[tenants."a.b"]"#, r#"[tenants."a.b"]"#),

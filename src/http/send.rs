@@ -18,6 +18,7 @@ use crate::upstream::{Answer, Budget, Charge, Failure, Parcel, Precision, Reply,
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::address::{Address, Addresses};
 use crate::wire::content::ContentHeader;
+use crate::wire::handshake::rabbitmq_version;
 use crate::wire::message::{Head, Message};
 
 pub struct Outgoing<'a, 'request> {
@@ -82,7 +83,12 @@ impl Connection {
                 .and_then(|()| bucket.map_or(Ok(()), |bucket| bucket.take().map_err(Refusal::RateLimited)))
                 .map_err(|refusal| *verdict.refuse(identity, insight, refusal))?;
 
-            let is_asked = !decision.is_direct_reply(header)
+            let returns_replies = |upstream| {
+                let properties =
+                    self.hub.probes.server_properties(&identity.snapshot.upstream(upstream).name);
+                properties.as_ref().and_then(rabbitmq_version) < Some([4, 2, 0])
+            };
+            let is_asked = !decision.direct_replies(header).any(returns_replies)
                 && (mandatory == Some(true)
                     || !identity.snapshot.may_be_delayed(&identity.caller, decision, header));
             charge.grow(decision.deliveries.len() * header.payload.len());
@@ -97,7 +103,7 @@ impl Connection {
                 let parcel = Parcel {
                     message: Message { head, body },
                     on_return: is_asked.then_some(Precision::Body),
-                    impersonates: identity.impersonates(header),
+                    has_unchecked_user: identity.has_unchecked_user(header),
                     is_optional: delivery.is_optional,
                     ticket: Some(Ticket::default()),
                     charge,

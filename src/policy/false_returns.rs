@@ -1,8 +1,9 @@
 //! The messages that a broker returns although it has taken them. keyway does not ask about those.
 
-use super::{Caller, Decision, Delivery, Snapshot};
+use super::{Caller, Decision, Delivery, Snapshot, UpstreamId};
 use crate::config::schema::ExchangeKind;
 use crate::key::REPLY_ADDRESS;
+use crate::wire::address::Address;
 use crate::wire::content::{BCC, CC, ContentHeader};
 
 impl Snapshot {
@@ -10,7 +11,7 @@ impl Snapshot {
     #[inline]
     pub fn may_be_delayed(&self, caller: &Caller, decision: &Decision, header: &ContentHeader<'_>) -> bool {
         header.is_delayed
-            && decision.addressed().any(|(delivery, to)| !self.never_delays(caller, delivery, to.exchange))
+            && decision.decisive().any(|(delivery, to)| !self.never_delays(caller, delivery, to.exchange))
     }
 
     #[cold]
@@ -30,15 +31,21 @@ impl Snapshot {
 }
 
 impl Decision {
-    /// Whether it goes to a direct reply-to address. Before 4.2, RabbitMQ returns those although it delivers them.
-    pub fn is_direct_reply(&self, header: &ContentHeader<'_>) -> bool {
-        self.addressed().any(|(delivery, to)| {
+    /// The deliveries that have a say in whether the message was routed.
+    fn decisive(&self) -> impl Iterator<Item = (&Delivery, Address<'_>)> {
+        self.addressed().filter(|(delivery, _)| self.awaits(delivery, true))
+    }
+
+    /// The upstreams where it goes to a direct reply-to address. Before 4.2, RabbitMQ returns those although it delivers them.
+    pub fn direct_replies(&self, header: &ContentHeader<'_>) -> impl Iterator<Item = UpstreamId> {
+        let replies = self.decisive().filter(|(delivery, to)| {
             let lists = [CC, BCC]
                 .into_iter()
                 .filter(|_| delivery.copies.is_none())
                 .filter_map(|name| header.copies(name));
             let mut keys = lists.flat_map(|keys| keys.strings()).chain([to.key]);
             to.exchange.is_empty() && keys.any(|key| key.starts_with(REPLY_ADDRESS))
-        })
+        });
+        replies.map(|(delivery, _)| delivery.upstream)
     }
 }

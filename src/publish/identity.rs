@@ -121,10 +121,10 @@ impl Identity {
         [&self.login, self.login_on(self.caller.home)].iter().any(|login| login.user.as_bytes() == user_id)
     }
 
-    /// Whether only an impersonator could send `header`, which only the broker can tell.
+    /// Under a client's own login, only the broker knows its name and whether it may impersonate.
     #[inline]
-    pub fn impersonates(&self, header: &ContentHeader<'_>) -> bool {
-        header.user_id.is_some_and(|claimed| !self.is_called(claimed))
+    pub fn has_unchecked_user(&self, header: &ContentHeader<'_>) -> bool {
+        header.user_id.is_some() && !self.borrows_logins()
     }
 
     pub fn home(&self) -> &Arc<Upstream> {
@@ -253,6 +253,8 @@ mod tests {
             assert_eq!(tenant(user, &token(json!({"sub": "acme"}))), None);
             assert_eq!(tenant(user, &token(json!({"sub": "zoe"})).replacen('.', ". ", 1)), None);
         }
+        let twice = [r#"{"alg": "HS256"}"#, r#"{"sub": "zoe", "sub": "test"}"#, ""];
+        assert_eq!(tenant("zoe", &twice.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part)).join(".")), None);
         assert_eq!(tenant("test", "no.token.here").unwrap(), "test");
     }
 

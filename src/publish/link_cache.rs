@@ -24,6 +24,8 @@ struct Used {
     /// The tenant, the upstream and the vhost. Order is kept for each.
     way: [String; 3],
     link: Link,
+    /// It moves on only while nothing is out, since two periods' channels keep no order.
+    period: u64,
     /// It has a token out for each of this connection's shipments.
     unsettled: TaskTracker,
 }
@@ -46,7 +48,8 @@ impl LinkCache {
         parcels: Parcels,
         reply: Reply,
     ) {
-        let shipment = |unsettled: &TaskTracker| Shipment {
+        let shipment = |unsettled: &TaskTracker, period| Shipment {
+            period,
             caller: identity.caller.clone(),
             timeout: identity.snapshot.limits.publish_timeout,
             unsettled: unsettled.token(),
@@ -54,26 +57,36 @@ impl LinkCache {
             parcels,
         };
         match self.find(hub, identity, upstream) {
-            Ok(used) => used.link.send(shipment(&used.unsettled)),
-            Err(failure) => shipment(&TaskTracker::new()).fail(&failure),
+            Ok(used) => {
+                if used.unsettled.is_empty() {
+                    used.period = used.link.period();
+                }
+                used.link.send(shipment(&used.unsettled, used.period));
+            }
+            Err(failure) => shipment(&TaskTracker::new(), 0).fail(&failure),
         }
     }
 
-    fn find(&mut self, hub: &Hub, identity: &Arc<Identity>, upstream: UpstreamId) -> Result<&Used, Failure> {
+    fn find(
+        &mut self,
+        hub: &Hub,
+        identity: &Arc<Identity>,
+        upstream: UpstreamId,
+    ) -> Result<&mut Used, Failure> {
         if self.owner.as_ptr() != Arc::as_ptr(identity) {
             self.owner = Arc::downgrade(identity);
             self.earlier.extend(self.links.drain(..).map(|(_, used)| used));
             self.earlier.retain(|used| !used.unsettled.is_empty());
         }
         if let Some(index) = self.links.iter().position(|known| known.0 == upstream) {
-            return Ok(&self.links[index].1);
+            return Ok(&mut self.links[index].1);
         }
         let key = identity.link_key(upstream);
         let way = [&identity.caller.name, &key.upstream.name, &key.vhost].map(String::clone);
         let (link, unsettled) = (hub.links.get(key)?, TaskTracker::new());
         let earlier = self.earlier.iter().position(|used| used.way == way);
         let used = match earlier.map(|index| self.earlier.swap_remove(index)) {
-            None => Used { way, link, unsettled },
+            None => Used { way, period: link.period(), link, unsettled },
             Some(earlier) if earlier.link.is_same(&link) => earlier,
             Some(earlier) => {
                 // The token makes a third link wait for the first too.
@@ -83,9 +96,9 @@ impl LinkCache {
                     earlier.unsettled.wait().await;
                     drop(token);
                 });
-                Used { way, link, unsettled }
+                Used { way, period: link.period(), link, unsettled }
             }
         };
-        Ok(&self.links.push_mut((upstream, used)).1)
+        Ok(&mut self.links.push_mut((upstream, used)).1)
     }
 }

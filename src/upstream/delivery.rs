@@ -21,6 +21,8 @@ pub type Answers = SmallVec<[(Ticket, Answer); 1]>;
 pub struct Shipment {
     /// Each tenant has channels of its own.
     pub caller: Arc<Caller>,
+    /// So has each [period](super::Link::period).
+    pub period: u64,
     pub timeout: Duration,
     pub reply: Reply,
     pub parcels: Parcels,
@@ -34,8 +36,8 @@ pub struct Parcel {
     pub message: Message,
     /// How its return is recognized. `None` if it is not mandatory.
     pub on_return: Option<Precision>,
-    /// Whether its `user_id` is not its login's, so that the broker may well refuse it.
-    pub impersonates: bool,
+    /// Whether it has a `user_id` that only the broker can judge.
+    pub has_unchecked_user: bool,
     /// An optional copy has a buffer of its own, and its failure is nobody's error.
     pub is_optional: bool,
     /// `None` if nobody waits for its answer.

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use foldhash::fast::RandomState;
 
 use crate::wire::address::WireAddress;
-use crate::wire::content::{CC, ContentHeader, ORIGINAL_EXCHANGE, ORIGINAL_KEY, Property};
+use crate::wire::content::{CC, ContentHeader, ORIGINAL_EXCHANGE, ORIGINAL_KEY};
 use crate::wire::message::Message;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
@@ -76,10 +76,15 @@ impl Origin {
 
     pub fn of(address: WireAddress<'_>, header: &ContentHeader<'_>) -> Self {
         let mut hasher = HASHER.build_hasher();
-        (address.bytes(), header.user_id, header.property(Property::Headers).is_some()).hash(&mut hasher);
+        (address.bytes(), header.user_id).hash(&mut hasher);
         hash_rewritten_headers(header, &mut hasher);
         Self(hasher.finish() | 1)
     }
+}
+
+/// Of all the headers. Two messages that also share their fingerprint are routed alike.
+pub fn hash_headers(message: &Message) -> u64 {
+    HASHER.hash_one(ContentHeader::parse(message.head.header()).map(|header| header.headers.0).ok())
 }
 
 /// Of a repeated name, the broker keeps the first.

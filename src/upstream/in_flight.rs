@@ -7,8 +7,9 @@
 
 use std::collections::VecDeque;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
+use super::fingerprint::hash_headers;
 use super::{Fingerprint, Origin, Precision, Window};
 use crate::wire::message::Message;
 use crate::wire::method::{self, Confirm, MethodId};
@@ -39,10 +40,24 @@ pub struct InFlight<T, F = ()> {
 struct Asked {
     /// The fingerprints since the newest fence.
     unfenced: HashMap<u64, Origin>,
-    /// Those that publishes of different origins share in a transaction.
-    shared: HashSet<u64>,
+    /// Those of the transactions whose returns may still come.
+    twins: HashMap<u64, Twins>,
     /// Whether this broker has changed a message past recognizing. Every delivery is then fenced.
     is_unrecognizable: bool,
+}
+
+/// The publishes of a transaction that share a fingerprint. Each hash is `None` once two of them differ in it.
+#[derive(Debug)]
+struct Twins {
+    origin: Option<Origin>,
+    headers: Option<u64>,
+}
+
+impl Twins {
+    /// With the same headers they share their fate, and come back in order. With one origin, any will do.
+    fn are_confusable(&self) -> bool {
+        self.origin.is_none() && self.headers.is_none()
+    }
 }
 
 /// Which delivery a return is for.
@@ -103,14 +118,15 @@ impl<T, F: Default> InFlight<T, F> {
     }
 
     /// In place of [`InFlight::separate`]. Returns all wait for the commit, so no fence can go between them.
-    pub fn note_in_transaction(&mut self, next: Fingerprint, origin: Origin) {
-        let asked = self.asked.get_or_insert_default();
+    pub fn note_in_transaction(&mut self, next: Fingerprint, origin: Origin, message: &Message) {
+        let (asked, headers) = (self.asked.get_or_insert_default(), hash_headers(message));
         if self.window.is_empty() {
-            asked.shared.clear();
+            asked.twins.clear();
         }
-        if *asked.unfenced.entry(next.hash).or_insert(origin) != origin {
-            asked.shared.insert(next.hash);
-        }
+        let twins =
+            asked.twins.entry(next.hash).or_insert(Twins { origin: Some(origin), headers: Some(headers) });
+        twins.origin.take_if(|first| *first != origin);
+        twins.headers.take_if(|first| *first != headers);
     }
 
     pub fn fence(&mut self, purpose: F, out: &mut Vec<u8>, channel: u16) {
@@ -173,8 +189,11 @@ impl<T, F: Default> InFlight<T, F> {
             all.next().filter(|_| all.next().is_none() && forgotten().next().is_none())
         };
         let found = self.returnable().find(|(_, sent, _)| *sent == returned).or_else(only).map(|it| it.0);
-        let is_shared = self.asked.as_ref().is_some_and(|asked| asked.shared.contains(&returned.hash));
-        let Some(tag) = found.filter(|_| !is_shared) else {
+        let is_confusable = self
+            .asked
+            .as_ref()
+            .is_some_and(|asked| asked.twins.get(&returned.hash).is_some_and(Twins::are_confusable));
+        let Some(tag) = found.filter(|_| !is_confusable) else {
             if first.precision != Precision::Address {
                 self.asked.get_or_insert_default().is_unrecognizable = true;
             }
@@ -248,10 +267,10 @@ impl<T, F: Default> InFlight<T, F> {
         if let Some(asked) = &mut self.asked {
             if self.window.is_empty() && self.forgotten.is_empty() {
                 asked.unfenced.clear();
-                asked.shared.clear();
+                asked.twins.clear();
             }
             asked.unfenced.shrink_to_fit();
-            asked.shared.shrink_to_fit();
+            asked.twins.shrink_to_fit();
         }
     }
 

@@ -1,7 +1,7 @@
 //! A link's protocol state, without its socket.
 //!
 //! A channel error costs the confirms of everything in flight on that channel. So each tenant and
-//! exchange has a channel, a *lane*, of its own.
+//! exchange has a channel, a *lane*, of its own, and so have its optional copies.
 
 mod lane;
 
@@ -36,6 +36,7 @@ pub struct Lanes {
     obstacle: Option<String>,
     blocked: Option<Counted>,
     has_new_parcels: bool,
+    newest_period: u64,
     receipts: Receipts,
 }
 
@@ -64,6 +65,7 @@ impl Lanes {
             obstacle: None,
             blocked: None,
             has_new_parcels: false,
+            newest_period: 0,
             receipts: Receipts::new(metrics),
         }
     }
@@ -155,14 +157,16 @@ impl Lanes {
         }
     }
 
-    /// Closes the lanes that have long been unused, or every unused one when channels are short.
+    /// Closes the unused lanes that have long been so or whose period is over, or every unused one when channels are short.
     pub fn close_idle(&mut self, now: Instant, out: &mut Vec<u8>) {
         let channel_max = self.connection.as_ref().map_or(0, |limits| limits.channel_max);
         let are_short = !self.unassigned.is_empty() && self.numbers.len() >= channel_max.into();
         for (index, lane) in
             self.lanes.iter_mut().enumerate().filter_map(|(index, lane)| Some((index, lane.as_mut()?)))
         {
-            if lane.stage == Stage::Ready && lane.is_empty() && (are_short || now - lane.last_used > IDLE) {
+            let is_unwanted =
+                are_short || lane.key.period < self.newest_period || now - lane.last_used > IDLE;
+            if lane.stage == Stage::Ready && lane.is_empty() && is_unwanted {
                 Close::new(Code::SUCCESS, "unused").put(out, channel_of(index));
                 lane.stage = Stage::Closing;
                 self.numbers.remove(&lane.key);
@@ -195,9 +199,9 @@ impl Lanes {
 
     fn assign(&mut self, pending: Pending, channel_max: u16, now: Instant, out: &mut Vec<u8>) {
         let exchange = pending.parcel.message.head.address().parts().exchange;
-        let mut key = LaneKey::from_slice(self.receipts.tenant_of(&pending).as_bytes());
-        key.push(0);
-        key.extend_from_slice(exchange);
+        let (tenant, period) = self.receipts.tenant_and_period(&pending);
+        let key = LaneKey::new(tenant, exchange, pending.parcel.is_optional, period);
+        self.newest_period = self.newest_period.max(period);
         let known = self.numbers.get(&key).copied();
         let index = known.or_else(|| self.lanes.iter().position(Option::is_none)).unwrap_or(self.lanes.len());
         if index >= channel_max.into() {

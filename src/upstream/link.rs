@@ -15,7 +15,7 @@ use tokio::sync::mpsc::error::SendError;
 use tokio::sync::{mpsc, oneshot};
 
 use super::dial::Dial;
-use super::{Brokers, Charge, Failure, Parcel, Share, Shipment};
+use super::{Brokers, Charge, Failure, LOGIN_LIFETIME, Parcel, Share, Shipment};
 use crate::config::Upstream;
 use crate::insight::{Delivered, UpstreamMetrics};
 use crate::wire::handshake::Login;
@@ -52,6 +52,8 @@ pub struct Link {
     state: Arc<State>,
     share: Arc<Share>,
     metrics: Arc<UpstreamMetrics>,
+    /// When it was made, if a client brought its login.
+    foreign_since: Option<Instant>,
     /// For a handle from [`Link::after`]: what it was sent, until the wait is over.
     held: Option<Arc<Mutex<Option<Vec<Request>>>>>,
 }
@@ -114,6 +116,12 @@ impl Link {
         waiting
     }
 
+    /// A broker remembers what it has allowed on a channel, for as long as that is busy. So under a client's login,
+    /// each period has channels of its own, and a withdrawn permission is not lent to new callers for longer.
+    pub fn period(&self) -> u64 {
+        self.foreign_since.map_or(0, |since| since.elapsed().as_secs() / LOGIN_LIFETIME.as_secs())
+    }
+
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.state, &other.state)
     }
@@ -173,7 +181,7 @@ mod tests {
             let parcels = Parcels::from([Box::new(Parcel {
                 message: Message { head, body: "".into() },
                 on_return: None,
-                impersonates: false,
+                has_unchecked_user: false,
                 is_optional: false,
                 ticket: Some(Ticket::default()),
                 charge: budget.charge(0).into(),
@@ -181,6 +189,7 @@ mod tests {
             let (reply, unsettled) = (Reply::stream(sender.clone(), &parcels), TaskTracker::new().token());
             link.send(Shipment {
                 caller: caller.clone(),
+                period: 0,
                 timeout: rules.limits.publish_timeout,
                 reply,
                 parcels,

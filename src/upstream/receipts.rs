@@ -6,7 +6,7 @@ use std::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::delivery::{Answers, Reply, Shipment};
-use super::{Answer, Charge, Failure, Parcel, Window};
+use super::{Answer, Charge, Failure, Parcel, Precision, Window};
 use crate::insight::{Delivered, UpstreamMetrics};
 use crate::policy::Caller;
 
@@ -28,6 +28,7 @@ pub enum WasReturned {
 
 struct Open {
     caller: Arc<Caller>,
+    period: u64,
     accepted: Instant,
     reply: Reply,
     unsettled: usize,
@@ -56,13 +57,14 @@ impl Receipts {
 
     pub fn accept(
         &mut self,
-        Shipment { caller, timeout, reply, parcels, unsettled: _token }: Shipment,
+        Shipment { caller, period, timeout, reply, parcels, unsettled: _token }: Shipment,
         share: Charge,
         now: Instant,
     ) -> impl Iterator<Item = Pending> + use<> {
         let (unsettled, answers, deadline) = (parcels.len(), Answers::new(), now + timeout);
         let open = Open {
             caller,
+            period,
             accepted: now,
             reply,
             unsettled,
@@ -89,8 +91,8 @@ impl Receipts {
     }
 
     #[inline]
-    pub fn tenant_of(&mut self, pending: &Pending) -> &str {
-        self.open.get_mut(pending.shipment).map_or("", |open| &open.caller.name)
+    pub fn tenant_and_period(&mut self, pending: &Pending) -> (&str, u64) {
+        self.open.get_mut(pending.shipment).map_or(("", 0), |open| (&open.caller.name, open.period))
     }
 
     #[inline]
@@ -105,6 +107,10 @@ impl Receipts {
         self.confirmed += 1;
         match pending.was_returned {
             WasReturned::No => self.settle(pending, |_| Answer::Confirmed),
+            WasReturned::Yes if pending.was_sent && pending.parcel.on_return == Some(Precision::Body) => {
+                let cause = "it reached no queue when it was sent again, but may have the first time";
+                self.settle(pending, |parcel| parcel.failed(Failure::Unknown(cause.into())));
+            }
             WasReturned::Yes => {
                 self.metrics.deliveries.add(Delivered::Returned, 1);
                 self.settle(pending, |parcel| Answer::Returned(parcel.message.into()));

@@ -62,13 +62,19 @@ fn a_delay_header_hides_no_loss_on_an_exchange_that_cannot_delay() {
     let keyway = start(
         r#"tenants.acme = { secret = "s3", home = "a", unrestricted = true }
         exchanges.undelayed.broker_type = "topic"
+        exchanges.copied = { type = "fanout", bindings = [
+          { to = { exchange = "amq.direct" } }, { to = { exchange = "undelayed.unknown" }, optional = true },
+        ] }
         exchanges.local = { type = "fanout", bindings = [{ to = { queue = "undelayed.missing" } }] }"#,
     );
     let status = |exchange, millis: i64| {
         let headers = json!({"x-delay": millis}).to_string();
         keyway.publish_with(ACME, &format!("{exchange}/lost"), &[("amqp-headers", &headers)], b"").status
     };
-    assert_eq!(["undelayed", "amq.direct", "amq.default", "local"].map(|it| status(it, 5000)), [422; 4]);
+    assert_eq!(
+        ["undelayed", "amq.direct", "amq.default", "local", "copied"].map(|it| status(it, 5000)),
+        [422; 5]
+    );
     assert_eq!([5000, -5000].map(|millis| status("undelayed.unknown", millis)), [200, 422]);
 }
 

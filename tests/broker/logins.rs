@@ -7,7 +7,7 @@ use crate::support::broker::brokers;
 use crate::support::node::Node;
 use crate::support::process::Keyway;
 use crate::support::tunnel::{Tunnel, Weather};
-use crate::support::{PROMPTLY, eventually, within};
+use crate::support::{PROMPTLY, eventually, repeating, within};
 
 const ZOE: &str = "zoe:zoe-password";
 
@@ -119,4 +119,29 @@ fn a_login_that_cannot_be_checked_again_stops_working_in_time() {
     balancer.set(Weather::Clear);
     eventually("it works again", || status() == 200);
     assert!(!keyway.logs().contains("link lost"));
+}
+
+#[test]
+fn a_permission_that_the_broker_has_withdrawn_is_not_lent_to_new_callers_by_a_busy_link() {
+    let node = Node::start("", "");
+    node.broker.with_queue("own", "#");
+    node.ctl("set_topic_permissions zoe own ^allowed$ .*");
+    let keyway = Keyway::start(&format!(
+        r#"upstreams.a.urls = ["amqp://{}"]
+        tenants."*".unrestricted = true
+        exchanges.copied.type = "fanout"
+        exchanges.copied.bindings = [{{ to = {{ exchange = "own" }} }}, {{ to = {{ exchange = "own", key = "denied" }}, optional = true }}]"#,
+        node.broker.0
+    ));
+    // The refusal of an optional copy costs the required one nothing.
+    assert!((0..30).all(|_| keyway.publish(ZOE, "copied/allowed", "").status == 200));
+
+    let status = || keyway.publish(ZOE, "own/allowed", "").status;
+    repeating(
+        || _ = status(),
+        || {
+            node.ctl("set_permissions zoe ^$ ^$ ^$");
+            within(Duration::from_secs(10) + PROMPTLY, "it is refused", || status() == 403);
+        },
+    );
 }

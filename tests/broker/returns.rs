@@ -110,6 +110,28 @@ fn in_a_transaction_they_come_at_the_commit_and_not_after_a_rollback() {
 }
 
 #[test]
+fn in_a_transaction_twins_come_back_as_they_were_published() {
+    let keyway = fixture("returns.tx.twins");
+    let mut client = keyway.client(ACME);
+    client.select_transactions();
+    let lost = |exchange, key, body| message(exchange, key, body).mandatory();
+    let [plain, local, relayed] = [
+        lost("events", "One.lost", "a"),
+        lost("events", "one.lost", "b"),
+        lost("returns.tx.twins", "one.lost", "b"),
+    ];
+    let routed = plain.clone().with_headers(json!({"BCC": ["one.home"]}));
+    client.publish([routed, plain.clone(), local.clone(), relayed.clone()]);
+    client.send(1, Class::Tx(tx::AMQPMethod::Commit(tx::Commit {})));
+    let returns = [(); 3].map(|()| returned(client.event()));
+    assert!(returns.iter().all(|it| it.header("x-original-routing-key").is_none()));
+    assert_eq!(
+        returns.map(|it| (it.exchange, it.key)),
+        [plain, local, relayed].map(|it| (it.exchange, it.key))
+    );
+}
+
+#[test]
 fn over_a_link_a_return_is_not_lost_to_a_twin_that_its_bcc_routed() {
     let keyway = fixture("returns.twins");
     let mut client = keyway.client(ACME).confirming();

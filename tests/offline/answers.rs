@@ -1,12 +1,15 @@
 //! Answers stay true, and order is kept, with a broker that does what real ones do only at times.
 
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
 
 use serde_json::json;
 
+use crate::support::PATIENCE;
 use crate::support::amqp::{Basic, Class, Connection, Event, connection, message};
 use crate::support::process::Keyway;
 use crate::support::scripted::Scripted;
+use crate::support::tunnel::{Tunnel, Weather};
 use crate::{FAR, NEAR, rules_before};
 
 fn statuses(keyway: &Keyway, lines: [serde_json::Value; 2]) -> Vec<u64> {
@@ -123,4 +126,28 @@ fn a_consumer_that_the_broker_has_cancelled_but_kept_does_not_outlive_its_grant(
     assert_eq!(keyway.reload(&rules("[]")).status, 200);
     client.publish([message("", "slow", "secret")]);
     assert_eq!(client.close(), []);
+}
+
+#[test]
+fn a_message_that_comes_back_only_when_it_is_sent_again_may_have_arrived() {
+    let (arrived, first) = mpsc::channel();
+    let was_seen = AtomicBool::new(false);
+    let broker = Scripted::start(131_072, move |received| {
+        if was_seen.swap(true, Ordering::SeqCst) {
+            received.give_back();
+            received.ack();
+        } else {
+            arrived.send(()).unwrap();
+        }
+    });
+    let tunnel = Tunnel::to(broker.address);
+    let rules = rules_before(&broker, "").replace(&broker.address.to_string(), &tunnel.address.to_string());
+    let keyway = Keyway::start(&rules);
+    std::thread::scope(|scope| {
+        let caller = scope.spawn(|| keyway.publish(FAR, "events/k", "").status);
+        first.recv_timeout(PATIENCE).unwrap();
+        tunnel.set(Weather::Down);
+        tunnel.set(Weather::Clear);
+        assert_eq!(caller.join().unwrap(), 504);
+    });
 }

@@ -70,3 +70,10 @@ fn a_separator_that_cannot_be_part_of_a_list_is_kept() {
         assert!(success, "{url}: {stderr}");
     }
 }
+
+#[test]
+fn a_url_in_a_names_place_does_not_show_its_password() {
+    let rules = "upstreams.a.urls = ['stdout:']\ntenants.acme.home = 'amqp://u:hunter2@h'";
+    let (success, _, stderr) = crate::support::process::run("check --config FILE", rules, "");
+    assert!(!success && stderr.contains("no upstream named") && !stderr.contains("hunter2"), "{stderr}");
+}

@@ -136,8 +136,11 @@ pub fn as_returned(message: &Message) -> Message {
     entries.sort_by_key(|(name, _)| *name);
     let table = written(|out| entries.iter().for_each(|&(name, value)| table::put_entry(out, name, value)));
     let mut properties = header.properties();
-    if header.property(Property::Headers).is_some() {
-        properties.set(Property::Headers, &table);
+    // An empty table and none are the same to a client.
+    if table.is_empty() {
+        properties.unset(Property::Headers)
+    } else {
+        properties.set(Property::Headers, &table)
     }
     let head =
         Head::new(message.head.address().parts(), &written(|out| properties.put(out, header.body_size)));

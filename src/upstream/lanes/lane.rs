@@ -4,23 +4,30 @@
 //! goes on *trial*: alone, with a fence behind it. The fence's answer shows that the broker took it.
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 use std::time::Instant;
 
+use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 
 use crate::policy::Refusal;
 use crate::upstream::receipts::{Pending, Receipts, WasReturned};
 use crate::upstream::{Failure, Fingerprint, InFlight, Origin, Parcel, Precision, Returned};
 use crate::wire::Malformed;
+use crate::wire::content::ContentHeader;
 use crate::wire::frame::{self, Frame};
-use crate::wire::message::Assembly;
+use crate::wire::message::{Assembly, Message};
 use crate::wire::method::{self, Close, Code, MethodId};
 
 /// The least that a version of RabbitMQ allows by default.
 const USUAL_LARGEST_BODY: usize = 16 << 20;
 
-/// A tenant's name, a NUL, and an exchange.
-pub type LaneKey = SmallVec<[u8; 48]>;
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct LaneKey {
+    /// The tenant's name, a NUL, the exchange, and whether the copies are optional.
+    names: SmallVec<[u8; 48]>,
+    pub period: u64,
+}
 
 pub struct Lane {
     pub key: LaneKey,
@@ -47,7 +54,35 @@ pub enum Stage {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Demands {
     body_size: usize,
-    impersonates: bool,
+    users: Users,
+}
+
+/// In `user_id`. The broker takes a login's own name, or any from an impersonator.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Users {
+    None,
+    /// The hash of its name.
+    One(u64),
+    Any,
+}
+
+impl LaneKey {
+    #[inline]
+    pub fn new(tenant: &str, exchange: &[u8], is_optional: bool, period: u64) -> Self {
+        let mut names = SmallVec::from_slice(tenant.as_bytes());
+        names.push(0);
+        names.extend_from_slice(exchange);
+        names.push(is_optional.into());
+        Self { names, period }
+    }
+}
+
+impl Users {
+    fn and_that_of(self, message: &Message) -> Self {
+        let user = ContentHeader::parse(message.head.header()).ok().and_then(|header| header.user_id);
+        let one = Self::One(FixedState::default().hash_one(user));
+        if self == Self::None || self == one { one } else { Self::Any }
+    }
 }
 
 impl Lane {
@@ -77,10 +112,11 @@ impl Lane {
     /// What the lane will have shown once the broker takes `parcel`, if that is more than it has so far.
     #[inline]
     fn new_demands(&self, parcel: &Parcel) -> Option<Demands> {
-        let known = self.accepted.unwrap_or(Demands { body_size: USUAL_LARGEST_BODY, impersonates: false });
+        let known = self.accepted.unwrap_or(Demands { body_size: USUAL_LARGEST_BODY, users: Users::None });
         let body_size = known.body_size.max(parcel.message.body.len());
-        let demands = Demands { body_size, impersonates: known.impersonates || parcel.impersonates };
-        Some(demands).filter(|demands| Some(*demands) != self.accepted)
+        let users =
+            if parcel.has_unchecked_user { known.users.and_that_of(&parcel.message) } else { known.users };
+        Some(Demands { body_size, users }).filter(|demands| Some(*demands) != self.accepted)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -67,6 +68,7 @@ impl Links {
             state: Arc::default(),
             share: self.brokers.shares.of(&key.upstream.name),
             metrics: self.brokers.insight.health.upstream(&key.upstream.name),
+            foreign_since: key.is_foreign.then(Instant::now),
             held: None,
         };
         let task = Task::new(self.clone(), key.clone(), &link, requests);

@@ -24,7 +24,7 @@ pub struct Gathering {
     /// How its returns are recognized. `None` if its copies are not mandatory.
     precision: Option<Precision>,
     merge: Merge,
-    impersonates: bool,
+    has_unchecked_user: bool,
     tally: Tally,
     body: Vec<u8>,
     charge: Arc<Charge>,
@@ -101,7 +101,7 @@ impl Channel {
             } else {
                 is_watched.then_some(Precision::Address)
             },
-            impersonates: identity.impersonates(header),
+            has_unchecked_user: identity.has_unchecked_user(header),
             copies,
             merge,
             tally,
@@ -117,7 +117,7 @@ impl Channel {
             origin,
             precision,
             merge,
-            impersonates,
+            has_unchecked_user,
             tally,
             body,
             charge,
@@ -147,7 +147,7 @@ impl Channel {
                 let parcel = Parcel {
                     message,
                     on_return: precision,
-                    impersonates,
+                    has_unchecked_user,
                     is_optional,
                     ticket: is_awaited.then_some(ticket),
                     charge,
@@ -158,7 +158,9 @@ impl Channel {
             }
             let fingerprint = precision.map(|precision| Fingerprint::of_message(&message, precision));
             match fingerprint {
-                Some(it) if self.mode == Mode::Transaction => self.home.note_in_transaction(it, origin),
+                Some(it) if self.mode == Mode::Transaction => {
+                    self.home.note_in_transaction(it, origin, &message)
+                }
                 Some(it) => self.home.separate(it, origin, wires.broker, self.number),
                 None => {}
             }
