@@ -24,7 +24,7 @@ pub use ledger::{Ledger, OnReturn};
 pub use link_cache::LinkCache;
 pub use merge::{Merge, Outcome};
 pub use rate::{Bucket, Rates};
-pub use rewrite::{Rewriter, changes_header};
+pub use rewrite::{Rewriter, changes_header, restore};
 pub use vet::vet_for_link;
 
 use crate::insight::Insight;

@@ -1,5 +1,6 @@
 //! `${NAME}` and `${file:PATH}`. They expand after parsing, so a value cannot change the file's structure.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use toml::Spanned;
@@ -52,6 +53,14 @@ impl Expander<'_> {
                 let stand_in = format!("missing-{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
                 match field {
                     "urls" if expanded.is_empty() => format!("amqp://missing:missing@{stand_in}.invalid"),
+                    "urls"
+                        if expanded.ends_with("heartbeat=")
+                            || (expanded.ends_with(':') && !after.contains('@')) =>
+                    {
+                        // A number, which differs for another name.
+                        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
+                        (hash % u64::from(u16::MAX) + 1).to_string()
+                    }
                     _ => stand_in,
                 }
             });

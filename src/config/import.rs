@@ -3,7 +3,9 @@
 mod definitions;
 mod exchanges;
 mod graph;
+mod pattern;
 mod permissions;
+mod policies;
 mod tenants;
 mod vhost;
 
@@ -36,7 +38,7 @@ pub fn import(text: &str, options: &Options) -> Result<Imported, String> {
     let mut warnings = Warnings::new();
     let destination = Destination::choose(&definitions.vhosts(), options, &mut warnings)?;
     definitions.narrow(&destination.vhost);
-    let graph = Graph::new(&definitions, &mut warnings);
+    let graph = Graph::new(&definitions);
     let tenants = Tenants::plan(&definitions, &graph, &destination.vhost, options, &mut warnings);
     let exchanges = exchanges::Writer {
         graph: &graph,

@@ -1,5 +1,6 @@
 //! What is legal in a rules file, but probably wrong.
 
+mod renames;
 mod routing;
 mod spelling;
 mod tenants;
@@ -13,6 +14,7 @@ pub fn warnings(rules: &Rules) -> Problems {
     let mut warnings = Problems::default();
     spelling::check(rules, &mut warnings);
     routing::check(rules, &mut warnings);
+    renames::check(rules, &mut warnings);
     tenants::check(rules, &mut warnings);
     unused::check(rules, &mut warnings);
     warnings

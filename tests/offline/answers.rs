@@ -151,3 +151,28 @@ fn a_message_that_comes_back_only_when_it_is_sent_again_may_have_arrived() {
         assert_eq!(caller.join().unwrap(), 504);
     });
 }
+
+#[test]
+fn a_number_in_json_reaches_the_broker_to_its_last_digit() {
+    let (broker, held) = Scripted::holding();
+    let keyway = Keyway::start(&rules_before(&broker, ""));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            keyway.publish_with(FAR, "events/k", &[("amqp-headers", r#"{"f": 449.49106478873813}"#)], b"")
+        });
+        let received = held.next();
+        received.ack();
+        let expected = message("", "", "").with_headers(json!({"f": 449.491_064_788_738_13}));
+        assert_eq!(received.message.header("f"), expected.header("f"));
+    });
+}
+
+#[test]
+fn a_return_from_a_local_exchange_lacks_bcc_like_a_brokers() {
+    let (broker, _held) = Scripted::holding();
+    let keyway = Keyway::start(&format!("exchanges.none.type = 'direct'\n{}", rules_before(&broker, "")));
+    let mut client = keyway.client(FAR).confirming();
+    let with = |headers| message("none", "k", "").mandatory().with_headers(headers);
+    client.publish([with(json!({"BCC": ["hidden"], "CC": ["shown"], "n": 1}))]);
+    assert_eq!(client.confirms(1..=1).returns, [with(json!({"CC": ["shown"], "n": 1}))]);
+}

@@ -227,3 +227,13 @@ fn with_json_the_fields_are_listed_on_stderr() {
         (1, "[]\nChanged fields\n  tenants.t.rate\n    added { per_second = 1 }\n")
     );
 }
+
+#[test]
+fn a_missing_variable_can_stand_for_a_number_in_a_url() {
+    for url in ["amqp://u:${KEYWAY_UNSET}@one:${KEYWAY_UNSET_A}/v", "amqp://one?heartbeat=${KEYWAY_UNSET_A}"]
+    {
+        let old = format!("upstreams.a.urls = ['{url}']\ntenants.t = {{}}");
+        assert_eq!(diff(&old, &old, &[]).0, 0, "{url}");
+        assert_eq!(diff(&old, &old.replace("UNSET_A", "UNSET_B"), &[]).0, 1, "{url}");
+    }
+}

@@ -173,3 +173,48 @@ fn those_whose_bindings_change_their_meaning_are_named() {
     assert!(warnings.contains(r#"user "ann" can no longer bind"#), "{warnings}");
     assert!(warnings.contains(r#"user "bob" can still bind to "events""#), "{warnings}");
 }
+
+#[test]
+fn a_queue_that_dead_letters_by_key_keeps_its_exchanges_relayed() {
+    let with = |arguments: Value, scope: &str, definition: Value| {
+        let mut export = adding(export("ann", ".*"), "exchanges", json!({"name": "front", "type": "fanout"}));
+        export["queues"] = json!([{"name": "all", "arguments": arguments}]);
+        export["policies"] =
+            json!([{"name": "p", "pattern": "^all$", "apply-to": scope, "definition": definition}]);
+        let binding = json!({"source": "front", "destination": "events", "destination_type": "exchange"});
+        let (rules, warnings) = import(&adding(export, "bindings", binding), "");
+        let local = ["front", "events"].map(|exchange| is_local(&rules, "ann", exchange));
+        assert_eq!([!warnings.contains(r#"queue "all" dead-letters messages"#); 2], local, "{warnings}");
+        local[0]
+    };
+    let by_policy = || json!({"dead-letter-exchange": "dlx"});
+    assert!(!with(json!({"x-dead-letter-exchange": "dlx"}), "queues", json!({})));
+    assert!(!with(json!({}), "queues", by_policy()));
+    assert!(!with(json!({}), "quorum_queues", by_policy()));
+    assert!(with(json!({"x-queue-type": "classic"}), "quorum_queues", by_policy()));
+    assert!(with(json!({}), "exchanges", by_policy()));
+    assert!(with(json!({"x-dead-letter-routing-key": "k"}), "all", by_policy()));
+    assert!(with(json!({"x-dead-letter-exchange": "dlx"}), "all", json!({"dead-letter-routing-key": "k"})));
+}
+
+#[test]
+fn an_exchange_whose_alternate_only_the_broker_can_tell_stays_relayed() {
+    let policy = |pattern, priority, alternate: Option<&str>| {
+        let definition = alternate.map_or(json!({}), |name| json!({"alternate-exchange": name}));
+        json!({"name": "p", "pattern": pattern, "priority": priority, "definition": definition})
+    };
+    let fanout = Some("amq.fanout");
+    for (policies, expected) in [
+        (json!([policy("^ev", 0, fanout)]), true),
+        (json!([policy(r"^\<ev", 0, fanout)]), false),
+        (json!([policy(r"^\Qev\E", 0, fanout)]), false),
+        (json!([policy(r"^\<ev", 0, None)]), true),
+        (json!([policy(r"^\<ev", 0, None), policy("^ev", 1, fanout)]), true),
+        (json!([policy("^ev", 1, None), policy("ts$", 1, fanout)]), false),
+    ] {
+        let mut export = export("ann", ".*");
+        export["bindings"][0]["routing_key"] = "k".into();
+        export["policies"] = policies.clone();
+        assert_eq!(routes_events(&export), expected, "{policies}");
+    }
+}

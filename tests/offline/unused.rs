@@ -65,6 +65,17 @@ fn a_setting_that_can_never_take_effect_fails_a_strict_check() {
             "excepts nothing",
         ),
         ("upstreams.far.warm_connections = 4", "no tenant's home"),
+        (
+            "exchanges.x.rename = [{ from = 'old.*', to = 'new.{1}', deliver = 'old' }]\ntenants.t.publish = [{ exchange = 'events' }, { exchange = 'x', keys = ['old.eu'] }]",
+            "`t` may publish only the old key",
+        ),
+        (
+            "exchanges.events.rename = [{ from = 'a.*', to = 'b.{1}' }]\nexchanges.events.contract.keys = ['a.*']",
+            "the contract refuses every key",
+        ),
+        ("exchanges.events.rename = [{ from = '{tenant}.b', to = 'a' }]", "means nothing"),
+        ("exchanges.events.contract.keys = ['a.{tenant}']", "means nothing"),
+        ("tenants.t.publish = [{ exchange = 'events' }, { exchange = 'amq.default' }]", "grants nothing"),
     ] {
         let warnings = warnings_with(setting);
         if !matches!(&warnings[..], [only] if only.contains(expected)) {
@@ -88,6 +99,8 @@ fn a_setting_that_can_take_effect_passes() {
         "exchanges.events.rename = [{ from = 'b.*', to = 'a' }, { from = 'b.#', to = 'a.b' }]",
         "exchanges.events.contract = { keys = ['a.#.b.#'], max_words = 2 }",
         "exchanges.'amq.topic'.broker_type = 'topic'",
+        "exchanges.events.rename = [{ from = 'b.#', to = 'a.{1}.c' }]\ntenants.t.publish = [{ exchange = 'events', keys = ['b.#', 'a.x.y.c'] }]",
+        "tenants.t.vhosts = ['a']\ntenants.u = { home = 'main', vhosts = ['b'], publish = [{ exchange = 'events' }] }",
         "exchanges.inner.bindings = [{ key = '#', to.queue = 'q' }]",
         "exchanges.inner.type = 'headers'\nexchanges.inner.bindings = [{ headers = { x-match = 'all-with-x', x-kind = 1 }, to.queue = 'q' }]",
         "tenants.t.subscribe = [{ exchange = 'amq.topic', keys = ['a.#'], except = ['#.b'] }]",

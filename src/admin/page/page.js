@@ -116,11 +116,12 @@ async function refresh() {
 
 function describe({ outcome, routing_key, reason, reported = [], deliveries }) {
   const target = (to) => ("queue" in to ? `queue ${to.queue}` : `exchange ${shown(to.exchange, "(default)")} with key ${to.routing_key}`);
+  const bcc = (to) => (to.bcc ? ` and BCC ${to.bcc.join(", ")}` : "");
   return [
     `${outcome}, with key ${routing_key}`,
     ...(reason ? [reason] : []),
     ...reported.map((text) => `in report mode: ${text}`),
-    ...deliveries.map((to) => `→ ${to.upstream}: ${target(to)}${to.optional ? ", optional" : ""}`),
+    ...deliveries.map((to) => `→ ${to.upstream}: ${target(to)}${bcc(to)}${to.optional ? ", optional" : ""}`),
   ].join("\n");
 }
 

@@ -89,7 +89,6 @@ pub struct Binding {
 #[derive(Deserialize)]
 pub struct Policy {
     vhost: Option<String>,
-    pub name: String,
     pub pattern: String,
     #[serde(rename = "apply-to")]
     pub apply_to: Option<String>,

@@ -68,8 +68,7 @@ impl<'a> Writer<'a> {
     }
 
     fn local(&mut self, exchange: &'a Exchange) -> Vec<String> {
-        let policy = self.graph.policy(exchange);
-        if policy.is_some_and(|policy| policy.keys().any(|key| key.starts_with("federation"))) {
+        if self.graph.may_be_federated(exchange) {
             self.warnings.push(format!(
                 "exchange {:?} is federated; what keyway routes will not pass through it",
                 exchange.name

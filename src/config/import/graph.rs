@@ -1,12 +1,12 @@
 //! How the exchanges of an export lead to each other, and which of them keyway can route.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
-use fancy_regex::Regex;
 use serde_json::Value;
 
 use super::Warnings;
-use super::definitions::{Arguments, Binding, Definitions, Exchange, Policy};
+use super::definitions::{Binding, Definitions, Exchange, Queue};
+use super::policies::Policies;
 use crate::config::topology::DestinationType;
 
 const ALTERNATE: &str = "alternate-exchange";
@@ -18,8 +18,9 @@ pub struct Graph<'a> {
     pub exchanges: BTreeMap<&'a str, &'a Exchange>,
     /// By their source.
     pub bindings: BTreeMap<&'a str, Vec<&'a Binding>>,
-    /// By exchange, the definition of the policy that applies to it.
-    policies: HashMap<&'a str, &'a Arguments>,
+    policies: Policies<'a>,
+    /// The exchanges that keyway would not route as the broker does, each with the reason.
+    pinned: BTreeMap<&'a str, String>,
     /// From each exchange that keyway could route to those that it passes messages on to, and back.
     onward: Edges<'a>,
     back: Edges<'a>,
@@ -28,11 +29,12 @@ pub struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
-    pub fn new(definitions: &'a Definitions, warnings: &mut Warnings) -> Self {
+    pub fn new(definitions: &'a Definitions) -> Self {
         let mut graph = Self {
             exchanges: definitions.exchanges.iter().map(|exchange| (&*exchange.name, exchange)).collect(),
             bindings: BTreeMap::new(),
-            policies: policies(definitions, warnings),
+            policies: Policies::new(definitions),
+            pinned: BTreeMap::new(),
             onward: Edges::new(),
             back: Edges::new(),
             hidden: Names::new(),
@@ -40,6 +42,8 @@ impl<'a> Graph<'a> {
         for binding in &definitions.bindings {
             graph.bindings.entry(&binding.source).or_default().push(binding);
         }
+        let keyed = definitions.queues.iter().filter(|queue| graph.dead_letters_by_key(queue));
+        let keyed = Names::from_iter(keyed.map(|queue| &*queue.name));
         for exchange in definitions.exchanges.iter().filter(|exchange| exchange.can_be_local()) {
             let bindings = graph.bindings_of(exchange).iter();
             let bound = bindings.filter(|binding| binding.destination_type == DestinationType::Exchange);
@@ -52,21 +56,56 @@ impl<'a> Graph<'a> {
                 }
             }
             graph.onward.insert(&exchange.name, targets);
+            graph
+                .pinned
+                .extend(graph.reason_to_pin(exchange, &keyed).map(|reason| (&*exchange.name, reason)));
         }
         graph
+    }
+
+    fn dead_letters_by_key(&self, queue: &Queue) -> bool {
+        let policies = self.policies.of_queue(queue);
+        let is_set = |name| {
+            let argument = queue.arguments.get(&format!("x-{name}"));
+            policies.values(name).map(move |value| argument.or(value).is_some())
+        };
+        is_set("dead-letter-exchange").zip(is_set("dead-letter-routing-key")).any(|set| set == (true, false))
+    }
+
+    /// A message that keyway sends straight to a queue has that queue's name for its key.
+    fn reason_to_pin(&self, exchange: &'a Exchange, keyed_queues: &Names<'_>) -> Option<String> {
+        let is_keyed = |binding: &&&Binding| {
+            binding.destination_type == DestinationType::Queue && keyed_queues.contains(&*binding.destination)
+        };
+        if let Some(Binding { destination, .. }) = self.bindings_of(exchange).iter().find(is_keyed) {
+            return Some(format!(
+                "queue {destination:?} dead-letters messages under the key that they came with"
+            ));
+        }
+        let alternate = self.alternate(exchange);
+        let is_unclear = !exchange.arguments.contains_key(ALTERNATE)
+            && self.policies.of_exchange(exchange).values(ALTERNATE).any(|other| other != alternate);
+        is_unclear.then(|| "only the broker can tell which policy sets its alternate".into())
     }
 
     pub fn bindings_of(&self, exchange: &Exchange) -> &[&'a Binding] {
         self.bindings.get(&*exchange.name).map_or(&[], Vec::as_slice)
     }
 
-    pub fn policy(&self, exchange: &Exchange) -> Option<&'a Arguments> {
-        self.policies.get(&*exchange.name).copied()
+    pub fn may_be_federated(&self, exchange: &Exchange) -> bool {
+        let policies = self.policies.of_exchange(exchange);
+        policies
+            .values("federation-upstream")
+            .chain(policies.values("federation-upstream-set"))
+            .any(|it| it.is_some())
     }
 
     /// The argument beats a policy.
     pub fn alternate(&self, exchange: &'a Exchange) -> Option<&'a Value> {
-        exchange.arguments.get(ALTERNATE).or_else(|| self.policy(exchange)?.get(ALTERNATE))
+        exchange
+            .arguments
+            .get(ALTERNATE)
+            .or_else(|| self.policies.of_exchange(exchange).values(ALTERNATE).next()?)
     }
 
     /// The exchanges that keyway cannot route, but cannot publish to either.
@@ -76,7 +115,10 @@ impl<'a> Graph<'a> {
         closed.map(|exchange| &*exchange.name).chain(self.hidden.iter().copied())
     }
 
-    pub fn warn_of_closed(&self, warnings: &mut Warnings) {
+    pub fn warn_of_relayed(&self, warnings: &mut Warnings) {
+        warnings.extend(self.pinned.iter().map(|(name, reason)| {
+            format!("exchange {name:?} stays relayed, and so do those that lead to it: {reason}")
+        }));
         for target in self.closed() {
             warnings.extend(self.back.get(target).into_iter().flatten().collect::<BTreeSet<_>>().iter().map(|source| {
                 format!(
@@ -93,7 +135,8 @@ impl<'a> Graph<'a> {
     /// publish to. The broker asks for no permission from one exchange to the next, but it would for keyway's publish.
     pub fn routable(&self, is_free: impl Fn(&Exchange) -> bool) -> Names<'a> {
         let unfree = self.exchanges.values().filter(|exchange| !exchange.is_internal() && !is_free(exchange));
-        let relayed = follow(&self.back, unfree.map(|exchange| &*exchange.name).chain(self.closed()));
+        let unfree = unfree.map(|exchange| &*exchange.name);
+        let relayed = follow(&self.back, unfree.chain(self.closed()).chain(self.pinned.keys().copied()));
         self.onward.keys().copied().filter(|name| !relayed.contains(name)).collect()
     }
 
@@ -113,24 +156,4 @@ fn follow<'a>(edges: &Edges<'a>, starts: impl Iterator<Item = &'a str>) -> Names
         }
     }
     seen
-}
-
-/// Only the matching policy of the highest priority applies to an exchange, whatever it holds.
-fn policies<'a>(definitions: &'a Definitions, warnings: &mut Warnings) -> HashMap<&'a str, &'a Arguments> {
-    let applies = |policy: &&Policy| matches!(policy.apply_to.as_deref(), None | Some("all" | "exchanges"));
-    let mut policies = Vec::new();
-    for policy in definitions.policies.iter().filter(applies) {
-        match Regex::new(&policy.pattern) {
-            Ok(pattern) => policies.push((pattern, policy)),
-            Err(error) => warnings
-                .push(format!("policy {:?} is left out: its pattern cannot be read: {error}", policy.name)),
-        }
-    }
-    policies.sort_by_key(|(_, policy)| std::cmp::Reverse(policy.priority));
-    let of_exchange = |exchange: &'a Exchange| {
-        let (_, policy) =
-            policies.iter().find(|(pattern, _)| pattern.is_match(&exchange.name).unwrap_or(false))?;
-        Some((&*exchange.name, &policy.definition))
-    };
-    definitions.exchanges.iter().filter_map(of_exchange).collect()
 }

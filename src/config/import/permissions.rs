@@ -1,24 +1,9 @@
 //! What the broker lets each user do in one vhost, as far as an export tells.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::LazyLock;
-
-use fancy_regex::Regex;
 
 use super::definitions::{Definitions, Exchange, Permission};
-
-/// The regexes that mean the same here as in the broker's PCRE. Others, such as `\h` or `[[a]]`, do not.
-static COMMON_SYNTAX: LazyLock<Regex> = LazyLock::new(|| {
-    let piece = [
-        r"[^\\\[\]{}(]",
-        r"\\[dDwWsSbB]",
-        r"\\[^[:alnum:]<>]",
-        r"\((?:\?[:=!]|(?![?*]))",
-        r"\[\^?(?:[\w.:/@]|-(?!-)|\\[dw.\-])+\]",
-        r"\{\d+(?:,\d*)?\}",
-    ];
-    Regex::new(&format!(r"^(?:\(\?i\))?(?:{})*$", piece.join("|"))).expect("the pieces are valid")
-});
+use super::pattern::{Pattern, matches_everything};
 
 pub struct User<'a> {
     pub name: &'a str,
@@ -34,10 +19,11 @@ pub fn users<'a>(definitions: &'a Definitions, vhost: &str) -> Vec<User<'a>> {
     let is_here = |of: &Option<String>| of.as_ref().is_none_or(|name| name == vhost);
     let (here, elsewhere): (Vec<_>, Vec<_>) =
         definitions.permissions.iter().flatten().partition(|permission| is_here(&permission.vhost));
+    let pattern = |text: &str| Pattern::new(if text.is_empty() { "^$" } else { text });
     let user = |permission: &'a Permission| User {
         name: &permission.user,
-        write: Pattern::new(&permission.write),
-        read: Pattern::new(&permission.read),
+        write: pattern(&permission.write),
+        read: pattern(&permission.read),
         other_vhosts: BTreeSet::new(),
         limited: (definitions.topic_permissions.is_some() || !definitions.is_from_broker())
             .then(BTreeSet::new),
@@ -70,50 +56,4 @@ impl User<'_> {
             || self.limited.as_ref().is_some_and(|limited| !limited.contains(&*exchange.name));
         has_every_key && self.write.surely_matches(&exchange.name)
     }
-}
-
-fn matches_everything(regex: &str) -> bool {
-    matches!(regex, ".*" | "^.*")
-}
-
-/// A permission's regex.
-pub enum Pattern {
-    Everything,
-    Regex(Regex),
-    /// Only the broker can tell what it matches.
-    Unknown,
-}
-
-impl Pattern {
-    fn new(text: &str) -> Self {
-        let text = if text.is_empty() { "^$" } else { text };
-        if matches_everything(text) {
-            Self::Everything
-        } else if is_printable_ascii(text) && COMMON_SYNTAX.is_match(text).unwrap_or(false) {
-            Regex::new(text).map_or(Self::Unknown, Self::Regex)
-        } else {
-            Self::Unknown
-        }
-    }
-
-    fn matches(&self, name: &str) -> Option<bool> {
-        match self {
-            Self::Everything => Some(true),
-            // The broker matches bytes, and `Regex` matches characters.
-            Self::Regex(regex) if is_printable_ascii(name) => regex.is_match(name).ok(),
-            Self::Regex(_) | Self::Unknown => None,
-        }
-    }
-
-    fn surely_matches(&self, name: &str) -> bool {
-        self.matches(name) == Some(true)
-    }
-
-    pub fn may_match(&self, name: &str) -> bool {
-        self.matches(name) != Some(false)
-    }
-}
-
-fn is_printable_ascii(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
 }

@@ -32,7 +32,7 @@ impl<'a> Tenants<'a> {
         if !options.local {
             return everyone(Names::new());
         }
-        graph.warn_of_closed(warnings);
+        graph.warn_of_relayed(warnings);
         // A topology that somebody wrote has no broker behind it whose permissions could be kept.
         let is_bare_topology = definitions.permissions.is_none() && !definitions.is_from_broker();
         if options.ignore_permissions || is_bare_topology {
@@ -69,7 +69,7 @@ impl<'a> Tenants<'a> {
         }
         if local.is_empty() {
             warnings.push(
-                "every exchange stays relayed, because no user may write both to it and to \"amq.default\""
+                "every exchange stays relayed: one is local only for a user who may write both to it and to \"amq.default\""
                     .into(),
             );
         }

@@ -36,7 +36,11 @@ pub fn check(rules: &Rules, warnings: &mut Problems) {
         }
         let patterns = exchange.contract.iter().flat_map(|contract| &contract.keys).flatten();
         for pattern in patterns.chain(exchange.rename.iter().map(|rename| &rename.from)) {
-            check_pattern(pattern, normalizer, warnings);
+            if pattern.as_str().contains("{tenant}") {
+                warnings.add(pattern, "`{tenant}` means nothing here; write `*`");
+            } else {
+                check_pattern(pattern, normalizer, warnings);
+            }
         }
     }
     for (name, tenant) in &rules.config.rules.tenants {
@@ -48,6 +52,9 @@ pub fn check(rules: &Rules, warnings: &mut Problems) {
                 check_pattern(pattern, normalizer, warnings);
             }
             check_pattern(&grant.exchange, Normalizer::default(), warnings);
+            if grant.exchange.as_str() == "amq.default" {
+                warnings.add(&grant.exchange, "this grants nothing; write `\"\"` for the default exchange");
+            }
         }
         for pattern in tenant.queues.iter().chain(&tenant.declare) {
             check_pattern(pattern, Normalizer::default(), warnings);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow::Continue;
 
 use crate::config::Problems;
-use crate::config::schema::{ExchangeKind, Grant, Text};
+use crate::config::schema::{ExchangeKind, Grant, Tenant, Text};
 use crate::key::text;
 use crate::matcher::{Scratch, Search, Trie, find_key};
 use crate::review::Rules;
@@ -73,9 +73,7 @@ fn check_overlaps(rules: &Rules, warnings: &mut Problems) {
     }
     let mut named = BTreeSet::new();
     for (a, b) in pairs.into_iter().map(|(a, b)| (grants[a as usize], grants[b as usize])) {
-        let [home, other_home] =
-            [a, b].map(|(login, _)| rules.tenant(login).and_then(|tenant| tenant.home.as_ref()));
-        if home.zip(other_home).is_none_or(|(home, other)| home == other)
+        if rules.tenant(a.0).zip(rules.tenant(b.0)).is_none_or(|(a, b)| may_share_a_vhost(a, b))
             && !named.contains(&(a.0, b.0))
             && let Some((exchange, key)) = common_address(a, b)
         {
@@ -89,6 +87,12 @@ fn check_overlaps(rules: &Rules, warnings: &mut Problems) {
             );
         }
     }
+}
+
+fn may_share_a_vhost(a: &Tenant, b: &Tenant) -> bool {
+    let vhosts = a.vhosts.as_ref().zip(b.vhosts.as_ref());
+    a.home.as_ref().zip(b.home.as_ref()).is_none_or(|(a, b)| a == b)
+        && vhosts.is_none_or(|(a, b)| a.get_ref().iter().any(|name| b.get_ref().contains(name)))
 }
 
 fn common_address(a: (&str, &Grant), b: (&str, &Grant)) -> Option<(String, String)> {

@@ -10,7 +10,7 @@ use crate::amqp::channel::{Channel, Mode};
 use crate::amqp::context::{Context, Wires};
 use crate::insight::Tally;
 use crate::policy::{Delivery, Refusal, UpstreamId};
-use crate::publish::{Identity, Merge, OnReturn, Rewriter, vet_for_link};
+use crate::publish::{Identity, Merge, OnReturn, Rewriter, restore, vet_for_link};
 use crate::upstream::{Charge, Fingerprint, Origin, Parcel, Precision, Ticket};
 use crate::wire::message::{Head, Message};
 use crate::wire::method::{Close, Code, MethodId};
@@ -85,9 +85,14 @@ impl Channel {
             awaited.clone().count(),
             awaited.clone().all(|copy| copy.is_optional && copy.link.is_some()),
         );
+        let original = || {
+            let head = Head::new(publish.address, header.payload);
+            // With no copy, this is the return itself, and a return has no `BCC`.
+            if copies.is_empty() && header.has_copies { restore(&head, &head) } else { head }
+        };
         Ok(Sink::Gathering(Box::new(Gathering {
             identity: identity.clone(),
-            original: publish.mandatory.then(|| Head::new(publish.address, header.payload)),
+            original: publish.mandatory.then(original),
             body: Vec::with_capacity(header.body_size as usize),
             charge: context.budget.charge(size).into(),
             stalled_since: None,
