@@ -60,6 +60,13 @@ impl Rules {
         rules.exchanges.iter().chain(rules.tenants.values().flat_map(|tenant| &tenant.exchanges))
     }
 
+    /// The logins that one of [`Rules::sections`] applies to.
+    pub(super) fn logins_under(&self, name: &Text, section: &schema::Exchange) -> impl Iterator<Item = &str> {
+        self.logins().filter(move |login| {
+            self.section(login, name.as_str()).is_some_and(|(_, own)| std::ptr::eq(own, section))
+        })
+    }
+
     /// The exchanges that have rules for this login.
     pub(super) fn exchange_names(&self, login: &str) -> BTreeSet<&str> {
         let own = self.tenant(login).into_iter().flat_map(|tenant| tenant.exchanges.keys());

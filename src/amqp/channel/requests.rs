@@ -109,6 +109,11 @@ impl Channel {
         was_plain
     }
 
+    fn send_flow(&mut self, purpose: Fence, wires: &mut Wires<'_>) {
+        method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
+        self.note_flow(purpose);
+    }
+
     fn note_flow(&mut self, purpose: Fence) {
         if self.mode == Mode::Transaction {
             self.home.note_idle_fence(purpose)
@@ -165,8 +170,7 @@ impl Channel {
             (Action::Answer(reply), _) => {
                 // The broker's answer to a fence stands in for ours, which so comes in its turn.
                 if command.expects_reply() {
-                    method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
-                    self.note_flow(Fence::Answer(reply));
+                    self.send_flow(Fence::Answer(reply), wires);
                 }
                 Ok(())
             }
@@ -188,8 +192,7 @@ impl Channel {
     /// The spare channel must not overtake this one, whose last commands may delete the queue or fail.
     fn prepare_trial(&mut self, declare: Command, wires: &mut Wires<'_>) -> Halt {
         if !std::mem::replace(&mut self.is_fenced_for_trial, true) {
-            method::put(wires.broker, self.number, MethodId::FLOW, &[1]);
-            self.note_flow(Fence::Ours);
+            self.send_flow(Fence::Ours, wires);
         }
         if self.home.open_fences() > 0 {
             return Halt::Pause(Pause::ForBroker);

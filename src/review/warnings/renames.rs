@@ -14,11 +14,12 @@ pub fn check(rules: &Rules, warnings: &mut Problems) {
     for (name, exchange) in rules.sections().filter(|(_, it)| !it.rename.is_empty() && !it.internal) {
         let grants_of = |login| {
             let tenant = rules.tenant(login).filter(|it| !it.unrestricted && it.mode == Mode::Enforce)?;
-            rules.section(login, name.as_str()).filter(|(_, section)| std::ptr::eq(*section, exchange))?;
             let grants = tenant.publish.iter().filter(|grant| names_exchange(grant, login, name.as_str()));
             Some((login, Vec::from_iter(grants.map(|grant| grant_tries(grant, login)))))
         };
-        let tenants = Vec::from_iter(rules.logins().filter_map(grants_of).filter(|it| !it.1.is_empty()));
+        let tenants = Vec::from_iter(
+            rules.logins_under(name, exchange).filter_map(grants_of).filter(|it| !it.1.is_empty()),
+        );
         let contract = enforced_keys(exchange);
         for rename in &exchange.rename {
             let (old, new) = (trie_of([rename.from.as_str()]), new_keys(rename));

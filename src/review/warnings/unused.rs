@@ -34,12 +34,7 @@ pub fn check(rules: &Rules, warnings: &mut Problems) {
 }
 
 fn check_exchange(rules: &Rules, name: &Text, exchange: &Exchange, warnings: &mut Problems) {
-    // The logins that this section applies to.
-    let logins = || {
-        rules.logins().filter(|login| {
-            rules.section(login, name.as_str()).is_some_and(|(_, section)| std::ptr::eq(section, exchange))
-        })
-    };
+    let logins = || rules.logins_under(name, exchange);
     let is_shared = rules.config.rules.exchanges.get(name).is_some_and(|it| std::ptr::eq(it, exchange));
     if is_shared && rules.config.rules.tenants.values().all(|tenant| tenant.exchanges.contains_key(name)) {
         return warnings.add(name, "this section has no effect: every tenant has its own for this exchange");

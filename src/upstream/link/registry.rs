@@ -62,6 +62,7 @@ impl Links {
         if open.len() >= MAX_LINKS && key.is_foreign {
             return Err(Failure::Unavailable(format!("keyway already has links for {MAX_LINKS} logins")));
         }
+        // Each shipment in it is charged to the upstream's share of the budget, and each check is a waiting request's.
         let (sender, requests) = mpsc::unbounded_channel();
         let link = Link {
             requests: sender,
