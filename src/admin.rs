@@ -16,10 +16,10 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::config::schema::Secret;
-use crate::http::Credentials;
-use crate::http::server::{self, Response, respond};
-use crate::net::tls::Stream;
-use crate::publish::Hub;
+use crate::frontend::http::Credentials;
+use crate::frontend::http::server::{self, Response, respond};
+use crate::net::Stream;
+use crate::state::AppState;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 /// The page needs nothing from elsewhere, and no script runs but its own file.
@@ -32,7 +32,7 @@ pub type ReloadRequest = oneshot::Sender<Result<(), String>>;
 type Query = HashMap<String, String>;
 
 pub struct Admin {
-    pub hub: Arc<Hub>,
+    pub app: Arc<AppState>,
     pub reloads: mpsc::Sender<ReloadRequest>,
     /// From the command line. It wins over that of the rules, whichever are loaded.
     pub token: Option<Secret>,
@@ -68,7 +68,7 @@ impl Admin {
             }
             ("/-/reload", _) => wrong_method("POST"),
             _ if !is_read => wrong_method("GET, HEAD"),
-            ("/v1/tap", _) => match tap::listen(&self.hub, &query) {
+            ("/v1/tap", _) => match tap::listen(&self.app, &query) {
                 Ok(events) => return guarded(events).map(Either::Right),
                 Err((status, cause)) => text(status, cause),
             },
@@ -78,20 +78,20 @@ impl Admin {
     }
 
     fn read(&self, path: &str, query: &Query) -> Response {
-        let hub = &*self.hub;
+        let app = &*self.app;
         let ok = |content_type, body: &'static str| respond(StatusCode::OK, content_type, body);
         match path {
             "/healthz" => text(StatusCode::OK, "ok"),
-            "/readyz" => report(hub.readiness(), "ready", StatusCode::SERVICE_UNAVAILABLE),
-            "/metrics" => match hub.insight.render(hub.budget.used(), self.tasks()) {
+            "/readyz" => report(app.readiness(), "ready", StatusCode::SERVICE_UNAVAILABLE),
+            "/metrics" => match app.metrics.render(app.budget.used(), self.tasks()) {
                 Ok(metrics) => respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics),
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
             },
             "/" => ok("text/html; charset=utf-8", include_str!("admin/page/index.html")),
             "/page.css" => ok("text/css; charset=utf-8", include_str!("admin/page/page.css")),
             "/page.js" => ok("text/javascript; charset=utf-8", include_str!("admin/page/page.js")),
-            "/v1/suggest" => respond(StatusCode::OK, TEXT, suggest::rules(hub)),
-            _ => match status::answer(hub, path, query) {
+            "/v1/suggest" => respond(StatusCode::OK, TEXT, suggest::rules(app)),
+            _ => match status::answer(app, path, query) {
                 Some(Ok(json)) => respond(StatusCode::OK, "application/json", format!("{json}\n")),
                 Some(Err(cause)) => text(StatusCode::BAD_REQUEST, &cause),
                 None => text(StatusCode::NOT_FOUND, "no such path; the status page is at /"),
@@ -104,7 +104,7 @@ impl Admin {
     }
 
     async fn denial(&self, request: &Request<Incoming>, peer: IpAddr) -> Option<Response> {
-        let rules = self.hub.snapshot();
+        let rules = self.app.snapshot();
         let Some(token) = self.token.or(rules.listen.admin_token) else {
             // Tenants share the loopback interface, so it protects nothing from a restricted one.
             let cause = match (self.is_on_loopback, rules.has_restricted_tenant()) {
@@ -117,7 +117,7 @@ impl Admin {
         };
         match Credentials::of(request.headers()) {
             Some(credentials) if token.accepts(credentials.secret()) => return None,
-            Some(_) => self.hub.throttle.after_failure(peer).await,
+            Some(_) => self.app.throttle.after_failure(peer).await,
             None => {}
         }
         let mut denial = text(

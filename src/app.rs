@@ -16,9 +16,10 @@ use tokio_util::task::TaskTracker;
 
 use crate::admin::Admin;
 use crate::config::schema::Secret;
-use crate::insight::{Insight, Protocol};
+use crate::metrics::{Metrics, Protocol};
+use crate::net::Tcp;
 use crate::policy::Snapshot;
-use crate::publish::Hub;
+use crate::state::AppState;
 use listener::Listener;
 
 pub use reload::RulesFile;
@@ -76,8 +77,8 @@ async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let hangups = signal(SignalKind::hangup())?;
-    let hub = Hub::start(snapshot, Insight::start()?);
-    let panics = hub.insight.health.panics.clone();
+    let app = AppState::start(snapshot, Metrics::start()?, Arc::new(Tcp));
+    let panics = app.metrics.health.panics.clone();
     crate::panics::report(move || panics.inc());
 
     let [amqp, http] = {
@@ -88,37 +89,25 @@ async fn serve(
     tracing::info!(amqp = %amqp.address, http = %http.address, admin = %admin.address, "listening");
 
     let clients = TaskTracker::new();
-    clients
-        .spawn_on(amqp.serve_clients(hub.clone(), Protocol::Amqp, clients.clone(), crate::amqp::serve), data);
-    clients
-        .spawn_on(http.serve_clients(hub.clone(), Protocol::Http, clients.clone(), crate::http::serve), data);
+    clients.spawn_on(
+        amqp.serve_clients(app.clone(), Protocol::Amqp, clients.clone(), crate::frontend::amqp::serve),
+        data,
+    );
+    clients.spawn_on(
+        http.serve_clients(app.clone(), Protocol::Http, clients.clone(), crate::frontend::http::serve),
+        data,
+    );
     let (reloads, requests) = mpsc::channel(16);
     let is_on_loopback = admin.address.ip().is_loopback();
     let runtimes = [data.clone(), Handle::current()];
-    let service = Admin { hub: hub.clone(), reloads, token: settings.admin_token, is_on_loopback, runtimes };
+    let service = Admin { app: app.clone(), reloads, token: settings.admin_token, is_on_loopback, runtimes };
     tokio::spawn(admin.serve_admin(Arc::new(service)));
-    file.map(|file| tokio::spawn(reload::keep_current(file, hub.clone(), requests, hangups)));
+    file.map(|file| tokio::spawn(reload::keep_current(file, app.clone(), requests, hangups)));
 
     stop_signal().await;
     tokio::select! {
-        () = drain(&hub, &clients) => {}
+        () = app.drain(&clients) => {}
         () = stop_signal() => tracing::warn!("stopping at once; unconfirmed publishes get no answer"),
     }
     Ok(())
-}
-
-async fn drain(hub: &Hub, clients: &TaskTracker) {
-    let limits = hub.rules().limits;
-    tracing::info!("draining");
-    hub.begin_drain();
-    tokio::time::sleep(limits.drain_delay).await;
-    hub.close_connections();
-    clients.close();
-    let settled = async {
-        clients.wait().await;
-        tokio::join!(hub.links.close(), hub.brokers.pool.close());
-    };
-    if tokio::time::timeout(limits.drain_timeout, settled).await.is_err() {
-        tracing::warn!("drain_timeout has passed; unconfirmed publishes get no answer");
-    }
 }

@@ -36,7 +36,7 @@ enum Command {
     /// Print rules that would admit the traffic a running keyway has seen
     Suggest(suggest::Suggest),
     /// Exit with 0 if a running keyway is healthy, as a container's health check
-    Probe(probe::Probe),
+    Probe(probe::ProbeCommand),
     /// Print the JSON Schema of the rules file, for editors
     Schema,
     /// Print the completions for a shell

@@ -10,27 +10,28 @@
 extern crate self as keyway;
 
 mod admin;
-mod amqp;
 mod app;
+mod auth;
+mod backend;
 #[doc(hidden)]
 pub mod benching;
 pub mod cli;
 mod config;
+mod frontend;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
-mod http;
-mod insight;
 mod key;
 #[expect(missing_docs, reason = "public only through `benching`")]
 mod matcher;
+mod metrics;
 mod net;
 mod panics;
+mod pipeline;
 mod policy;
-mod publish;
 mod review;
+mod state;
 #[cfg(test)]
 mod testing;
-mod upstream;
 #[expect(missing_docs, reason = "public only through `benching`")]
 mod wire;

@@ -3,14 +3,16 @@
 pub mod accept;
 mod buffer;
 mod handshake;
+mod heartbeat;
 mod linger;
-mod pulse;
 mod socket;
 mod ticks;
 pub mod tls;
+mod transport;
 
 pub use handshake::HandshakeError;
+pub use heartbeat::{Beat, Peer};
 pub use linger::Lingering;
-pub use pulse::{Beat, Peer};
 pub use socket::Socket;
 pub use ticks::every;
+pub use transport::{Network, Stream, Tcp, Transport};

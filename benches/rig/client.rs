@@ -9,7 +9,7 @@ use amq_protocol::protocol::connection::{AMQPMethod, Open, TuneOk};
 use amq_protocol::protocol::{AMQPClass, basic};
 use keyway::benching::frame::{self, Kind};
 use keyway::benching::handshake::{self, Login};
-use keyway::benching::method::{self, Close, Code, Confirm, Method, MethodId};
+use keyway::benching::method::{self, Ack, Close, Code, Method, MethodId};
 
 use super::peer::{CHANNEL_MAX, FRAME_MAX, Peer, put_connection_method};
 use super::workload::Messages;
@@ -116,8 +116,7 @@ impl Client {
             let is_open = self.peer.read(|frame, _| {
                 let method = Method::parse(frame.payload()).unwrap();
                 assert_eq!(method.id, MethodId::ACK, "{}", String::from_utf8_lossy(method.arguments));
-                self.acked +=
-                    self.channels[usize::from(frame.channel) - 1].take(Confirm::parse(method).unwrap());
+                self.acked += self.channels[usize::from(frame.channel) - 1].take(Ack::parse(method).unwrap());
             });
             assert!(is_open, "the proxy hung up");
         }
@@ -157,7 +156,7 @@ impl Client {
             let is_open = self.peer.read(|frame, out| {
                 if frame.kind == Kind::Body {
                     tag += 1;
-                    Confirm { tag, multiple: false, positive: true }.put(out, 1);
+                    Ack { tag, multiple: false, positive: true }.put(out, 1);
                 }
             });
             assert!(is_open, "the proxy hung up");
@@ -173,7 +172,7 @@ impl Client {
 
 impl Acks {
     /// Gives how many messages it covers.
-    fn take(&mut self, confirm: Confirm) -> u64 {
+    fn take(&mut self, confirm: Ack) -> u64 {
         assert!(confirm.tag > self.in_order, "a tag was acked twice");
         let count = if confirm.multiple {
             let known = self.early.extract_if(..=confirm.tag, |_| true).count() as u64;

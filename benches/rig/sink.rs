@@ -10,7 +10,7 @@ use amq_protocol::protocol::connection::{AMQPMethod, OpenOk, Tune};
 use amq_protocol::protocol::{AMQPClass, basic};
 use keyway::benching::frame::{Frame, HEARTBEAT, Kind};
 use keyway::benching::handshake;
-use keyway::benching::method::{self, Close, Confirm, Method, MethodId};
+use keyway::benching::method::{self, Ack, Close, Method, MethodId};
 
 use super::peer::{CHANNEL_MAX, FRAME_MAX, Peer, put_connection_method};
 use super::workload;
@@ -92,7 +92,7 @@ impl Connection {
         for channel in self.unconfirmed_channels.drain(..) {
             let (last, confirmed) = &mut self.tags[usize::from(channel)];
             self.settled += *last - std::mem::replace(confirmed, *last);
-            Confirm { tag: *last, multiple: true, positive: true }.put(out, channel);
+            Ack { tag: *last, multiple: true, positive: true }.put(out, channel);
         }
         let [length, delivered, acked] = &mut self.queue;
         while *delivered < (*length).min(*acked + PREFETCH) {

@@ -6,35 +6,35 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Query;
-use crate::insight::Delivered;
-use crate::insight::Protocol;
-use crate::insight::report::Miss;
+use crate::metrics::Delivered;
+use crate::metrics::Protocol;
+use crate::metrics::report::Miss;
 use crate::policy::Scratch;
 use crate::policy::explain::Question;
-use crate::publish::Hub;
+use crate::state::AppState;
 
 /// `None` for an unknown path. The error says what is wrong with the query.
-pub fn answer(hub: &Hub, path: &str, query: &Query) -> Option<Result<Value, String>> {
-    let (insight, rules) = (&hub.insight, hub.snapshot());
+pub fn answer(app: &AppState, path: &str, query: &Query) -> Option<Result<Value, String>> {
+    let (metrics, rules) = (&app.metrics, app.snapshot());
     Some(match path.strip_prefix("/v1/")? {
-        "status" => Ok(status(hub)),
-        "shapes" => page(insight.top_shapes(), query),
-        "unroutable" => page(insight.missed_shapes(Miss::Unroutable), query),
-        "refused" => page(insight.missed_shapes(Miss::Refused), query),
-        "reported" => page(insight.missed_shapes(Miss::Reported), query),
+        "status" => Ok(status(app)),
+        "shapes" => page(metrics.top_shapes(), query),
+        "unroutable" => page(metrics.missed_shapes(Miss::Unroutable), query),
+        "refused" => page(metrics.missed_shapes(Miss::Refused), query),
+        "reported" => page(metrics.missed_shapes(Miss::Reported), query),
         "unknown-prefixes" => {
-            page(insight.unknown_prefixes(|tenant, exchange| rules.known_prefixes(tenant, exchange)), query)
+            page(metrics.unknown_prefixes(|tenant, exchange| rules.known_prefixes(tenant, exchange)), query)
         }
         "high-cardinality" => page(
-            insight
+            metrics
                 .positions
                 .list()
                 .into_iter()
                 .map(|[exchange, after]| json!({"exchange": exchange, "after": after})),
             query,
         ),
-        "bindings" => rule_uses(hub, false, query),
-        "renames" => rule_uses(hub, true, query),
+        "bindings" => rule_uses(app, false, query),
+        "renames" => rule_uses(app, true, query),
         "explain" => question(query)
             .and_then(|question| rules.explain(&question, &mut Scratch::default()))
             .map(|it| json!(it)),
@@ -57,10 +57,10 @@ fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-fn status(hub: &Hub) -> Value {
-    let (rules, health) = (hub.snapshot(), &hub.insight.health);
+fn status(app: &AppState) -> Value {
+    let (rules, health) = (app.snapshot(), &app.metrics.health);
     let upstreams = rules.upstreams().map(|(_, upstream)| {
-        let probe = hub.probes.health(&upstream.name);
+        let probe = app.probes.health(&upstream.name);
         let metrics = health.upstream(&upstream.name);
         json!({
             "name": upstream.name,
@@ -72,22 +72,22 @@ fn status(hub: &Hub) -> Value {
             "failed": metrics.deliveries.total(&[Delivered::Nacked, Delivered::Failed, Delivered::Dropped]),
         })
     });
-    let (reload, totals) = (health.last_reload(), hub.insight.totals());
+    let (reload, totals) = (health.last_reload(), app.metrics.totals());
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "ready": hub.readiness().is_ok(),
+        "ready": app.readiness().is_ok(),
         "connections": health.connections(Protocol::Amqp).get() + health.connections(Protocol::Http).get(),
         "rules": {"hash": format!("{:08x}", rules.facts.hash), "bindings": rules.facts.bindings},
         "reload": {"time": timestamp(reload.time), "error": reload.error},
         "upstreams": upstreams.collect::<Vec<_>>(),
         "totals": totals,
-        "history": *hub.insight.history(),
+        "history": *app.metrics.history(),
     })
 }
 
 /// The least lately used first, since those are the ones that could go.
-fn rule_uses(hub: &Hub, renames: bool, query: &Query) -> Result<Value, String> {
-    let (rules, figures) = hub.insight.usage.report();
+fn rule_uses(app: &AppState, renames: bool, query: &Query) -> Result<Value, String> {
+    let (rules, figures) = app.metrics.usage.report();
     let mut rows: Vec<_> = rules.iter().zip(figures).filter(|(rule, _)| rule.is_rename == renames).collect();
     rows.sort_by_key(|(_, figures)| (figures.last_used, figures.hits));
     let rows = rows.into_iter().map(|(rule, figures)| {

@@ -5,11 +5,11 @@ mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::insight::OTHER;
-use crate::insight::needs::Need;
-use crate::insight::report::{Miss, ShapeCount};
 use crate::key;
-use crate::publish::Hub;
+use crate::metrics::OTHER;
+use crate::metrics::needs::Need;
+use crate::metrics::report::{Miss, ShapeCount};
+use crate::state::AppState;
 use patterns::{pattern_of, pattern_of_binding};
 
 /// Patterns by exchange.
@@ -34,12 +34,12 @@ struct Suggestion {
     remarks: BTreeSet<String>,
 }
 
-pub fn rules(hub: &Hub) -> String {
-    let insight = &hub.insight;
+pub fn rules(app: &AppState) -> String {
+    let metrics = &app.metrics;
     let mut suggestion = Suggestion::default();
     let mut missed = BTreeMap::<_, u64>::new();
     // What was only reported did go on, and is what the next rules most need to grant.
-    for row in [Miss::Unroutable, Miss::Refused].into_iter().flat_map(|miss| insight.missed_shapes(miss)) {
+    for row in [Miss::Unroutable, Miss::Refused].into_iter().flat_map(|miss| metrics.missed_shapes(miss)) {
         if row.shape == OTHER {
             suggestion.remarks.insert(
                 "Incomplete: too many shapes were unroutable to tell them all from the routed ones.".into(),
@@ -47,7 +47,7 @@ pub fn rules(hub: &Hub) -> String {
         }
         *missed.entry((row.tenant, row.exchange, row.shape)).or_default() += row.count;
     }
-    for ShapeCount { tenant, exchange, shape, count } in insight.top_shapes() {
+    for ShapeCount { tenant, exchange, shape, count } in metrics.top_shapes() {
         if [&tenant, &exchange, &shape].iter().any(|label| *label == OTHER) {
             suggestion
                 .remarks
@@ -63,13 +63,13 @@ pub fn rules(hub: &Hub) -> String {
             suggestion.add(tenant, Need::Publish { exchange, key: Some(shape) });
         }
     }
-    let (needs, has_overflowed) = insight.needs.list();
+    let (needs, has_overflowed) = metrics.needs.list();
     suggestion.remarks.extend(
         has_overflowed
             .then(|| "Incomplete: there were more declares, binds and CC keys than keyway keeps.".into()),
     );
     needs.into_iter().for_each(|(tenant, need)| suggestion.add(tenant, need));
-    suggestion.write(&hub.snapshot())
+    suggestion.write(&app.snapshot())
 }
 
 impl Suggestion {

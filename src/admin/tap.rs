@@ -12,10 +12,10 @@ use tokio::sync::mpsc;
 use tokio::time::Interval;
 
 use super::Query;
-use crate::http::server::respond_with;
-use crate::insight::tap::{Event, Filter};
+use crate::frontend::http::server::respond_with;
 use crate::matcher::Trie;
-use crate::publish::Hub;
+use crate::metrics::tap::{Event, Filter};
+use crate::state::AppState;
 
 /// A blank line this often shows whether the caller is still there.
 const KEEPALIVE: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ pub struct Events {
     keepalive: Interval,
 }
 
-pub fn listen(hub: &Hub, query: &Query) -> Result<hyper::Response<Events>, (StatusCode, &'static str)> {
+pub fn listen(app: &AppState, query: &Query) -> Result<hyper::Response<Events>, (StatusCode, &'static str)> {
     let outcome = query.get("outcome").map(|name| serde_json::from_value(name.as_str().into())).transpose();
     let filter = Filter {
         exchange: query.get("exchange").cloned(),
@@ -38,7 +38,7 @@ pub fn listen(hub: &Hub, query: &Query) -> Result<hyper::Response<Events>, (Stat
             .map_err(|_| (StatusCode::BAD_REQUEST, "`reported` is true or false"))?,
     };
     let events =
-        hub.insight.tap.listen(filter).ok_or((StatusCode::SERVICE_UNAVAILABLE, "too many taps are open"))?;
+        app.metrics.tap.listen(filter).ok_or((StatusCode::SERVICE_UNAVAILABLE, "too many taps are open"))?;
     Ok(respond_with(
         StatusCode::OK,
         "application/x-ndjson",

@@ -9,10 +9,10 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::task::TaskTracker;
 
 use crate::admin::Admin;
-use crate::insight::{Counted, Protocol};
-use crate::net::tls::{self, Stream};
+use crate::metrics::{Counted, Protocol};
+use crate::net::{Stream, tls};
 use crate::panics::restarting;
-use crate::publish::Hub;
+use crate::state::AppState;
 
 const BACKLOG: u32 = 4096;
 const MAX_ADMIN_CONNECTIONS: usize = 256;
@@ -54,41 +54,41 @@ impl Listener {
         }
     }
 
-    /// Ends when the hub closes its connections.
+    /// Ends when the app closes its connections.
     pub async fn serve_clients<F: Future<Output = ()> + Send + 'static>(
         self,
-        hub: Arc<Hub>,
+        app: Arc<AppState>,
         protocol: Protocol,
         clients: TaskTracker,
-        serve: fn(Arc<Hub>, Stream, SocketAddr) -> F,
+        serve: fn(Arc<AppState>, Stream, SocketAddr) -> F,
     ) {
-        restarting(|| self.accept_clients(&hub, protocol, &clients, serve)).await;
+        restarting(|| self.accept_clients(&app, protocol, &clients, serve)).await;
     }
 
     async fn accept_clients<F: Future<Output = ()> + Send + 'static>(
         &self,
-        hub: &Arc<Hub>,
+        app: &Arc<AppState>,
         protocol: Protocol,
         clients: &TaskTracker,
-        serve: fn(Arc<Hub>, Stream, SocketAddr) -> F,
+        serve: fn(Arc<AppState>, Stream, SocketAddr) -> F,
     ) {
-        let open = hub.insight.health.connections(protocol);
+        let open = app.metrics.health.connections(protocol);
         let mut was_full = false;
         loop {
             let (stream, peer) = tokio::select! {
                 accepted = self.accept() => accepted,
-                () = hub.closing() => return,
+                () = app.closing() => return,
             };
-            let is_full = open.get() as usize >= hub.rules().limits.max_connections.get();
+            let is_full = open.get() as usize >= app.rules().limits.max_connections.get();
             if !is_full {
-                let (counted, hub) = (Counted::within(&open), hub.clone());
+                let (counted, app) = (Counted::within(&open), app.clone());
                 clients.spawn(async move {
-                    let config = hub.rules().tls.as_ref().map(|tls| match protocol {
+                    let config = app.rules().tls.as_ref().map(|tls| match protocol {
                         Protocol::Amqp => tls.amqp.clone(),
                         Protocol::Http => tls.http.clone(),
                     });
-                    match Box::pin(hub.unless_closing(tls::accept(stream, config))).await {
-                        Some(Ok(stream)) => serve(hub, stream, peer).await,
+                    match Box::pin(app.unless_closing(tls::accept(Box::new(stream), config))).await {
+                        Some(Ok(stream)) => serve(app, stream, peer).await,
                         Some(Err(error)) => {
                             tracing::debug!(%peer, cause = error.to_string(), "TLS handshake failed")
                         }

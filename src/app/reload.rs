@@ -12,7 +12,7 @@ use crate::admin::ReloadRequest;
 use crate::config::{Config, Diagnostics, Sources};
 use crate::panics;
 use crate::policy::Snapshot;
-use crate::publish::Hub;
+use crate::state::AppState;
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -53,18 +53,18 @@ fn give_memory_back() {
 
 struct Reloader {
     file: RulesFile,
-    hub: Arc<Hub>,
+    app: Arc<AppState>,
     /// Kept until no connection uses them, so that none has to pay for freeing one.
     retired: Vec<Arc<Snapshot>>,
 }
 
 pub async fn keep_current(
     file: RulesFile,
-    hub: Arc<Hub>,
+    app: Arc<AppState>,
     mut requests: mpsc::Receiver<ReloadRequest>,
     mut hangups: Signal,
 ) {
-    let mut reloader = Reloader { file, hub, retired: Vec::new() };
+    let mut reloader = Reloader { file, app, retired: Vec::new() };
     loop {
         let (is_forced, request) = tokio::select! {
             Some(request) = requests.recv() => (true, Some(request)),
@@ -96,18 +96,18 @@ impl Reloader {
             panics::survive(step).unwrap_or_else(|| Some(Err("keyway met a bug of its own".into())))?;
         Some(result.inspect_err(|cause| {
             tracing::error!(cause, "reload failed; the old rules stand");
-            self.hub.insight.health.note_reload(Some(cause.clone()));
+            self.app.metrics.health.note_reload(Some(cause.clone()));
         }))
     }
 
     fn reload(&mut self) -> Result<(), String> {
         let snapshot = self.file.load().map_err(|error| error.to_string())?;
         let addresses = |rules: &Snapshot| [rules.listen.amqp, rules.listen.http, rules.listen.admin];
-        if addresses(&snapshot) != addresses(&self.hub.rules()) {
+        if addresses(&snapshot) != addresses(&self.app.rules()) {
             tracing::warn!("the addresses under [listen] take effect at the next start");
         }
-        tokio::runtime::Handle::current().block_on(self.hub.prepare(&snapshot));
-        self.retired.push(self.hub.swap(snapshot));
+        tokio::runtime::Handle::current().block_on(self.app.prepare(&snapshot));
+        self.retired.push(self.app.swap(snapshot));
         tracing::info!("rules reloaded");
         Ok(())
     }
@@ -116,7 +116,7 @@ impl Reloader {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::insight::Insight;
+    use crate::metrics::Metrics;
     use crate::testing::{compile, panicking_once_at};
 
     #[test]
@@ -126,12 +126,12 @@ mod tests {
         std::fs::write(&file, format!("{rules}listen.amqp = '127.0.0.1:1'")).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let _entered = runtime.enter();
-        let hub = Hub::start(compile(rules).unwrap(), Insight::start().unwrap());
+        let app = AppState::start(compile(rules).unwrap(), Metrics::new(), Arc::new(crate::net::Tcp));
         let file = RulesFile::new(file.path().into());
-        let mut reloader = Reloader { file, hub: hub.clone(), retired: Vec::new() };
+        let mut reloader = Reloader { file, app: app.clone(), retired: Vec::new() };
         let _logging = panicking_once_at("take effect at the next start");
         assert_eq!(reloader.step(true), Some(Err("keyway met a bug of its own".into())));
-        assert!(hub.insight.health.last_reload().error.is_some());
+        assert!(app.metrics.health.last_reload().error.is_some());
         assert_eq!(reloader.step(true), Some(Ok(())));
     }
 }

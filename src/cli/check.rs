@@ -8,9 +8,9 @@ use clap::Args;
 
 use super::Error;
 use super::report::{self, Severity};
+use crate::backend::{Place, find_missing};
 use crate::config::{Problems, Sources};
 use crate::review::{Rules, warnings};
-use crate::upstream::{Place, find_missing};
 
 #[derive(Args)]
 #[command(

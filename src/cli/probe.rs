@@ -10,7 +10,7 @@ use super::admin::Listener;
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  keyway probe\n  keyway probe --ready --admin 127.0.0.1:9673")]
-pub struct Probe {
+pub struct ProbeCommand {
     #[command(flatten)]
     listener: Listener,
     /// Also fail while a tenant's home broker is down or a shutdown has begun
@@ -21,7 +21,7 @@ pub struct Probe {
     timeout: Duration,
 }
 
-impl Probe {
+impl ProbeCommand {
     pub fn execute(self) -> Result<ExitCode, Error> {
         let path = if self.ready { "/readyz" } else { "/healthz" };
         let answer = std::io::read_to_string(self.listener.get(path, &[], None, Some(self.timeout))?)?;

@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::Error;
 use super::admin::Admin;
-use crate::insight::tap::Event;
+use crate::metrics::tap::Event;
 use crate::policy::explain::Outcome;
 
 #[derive(Args)]

@@ -6,8 +6,8 @@ use serde_json::{Value as Json, json};
 
 use super::frames::{compare_properties, written};
 use super::{json_tree, pieces};
-use crate::http::batch::lines::{Lines, TooLong};
-use crate::http::batch::parse::{Parsed, parse_line};
+use crate::frontend::http::batch::lines::{Lines, TooLong};
+use crate::frontend::http::batch::parse::{Parsed, parse_line};
 use crate::wire::content::ContentHeader;
 use crate::wire::frame::{Kind, put_payload};
 use crate::wire::json::{from_properties, line_content};

@@ -10,20 +10,23 @@ mod tests;
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use amq_protocol::protocol::connection::TuneOk;
 use arbitrary::Unstructured;
 use tokio::runtime::Runtime;
+use tokio::time::Instant;
 
-use crate::amqp::context::{Pause, Wires};
-use crate::amqp::dismissal::{Cause, Input};
-use crate::amqp::session::Session;
+use crate::auth::Principal;
+use crate::backend::{Confirm, Failure, OutboundMessage};
 use crate::config::{Config, Endpoint};
-use crate::insight::Insight;
+use crate::frontend::amqp::context::{OutBuffers, Pause};
+use crate::frontend::amqp::drain::{Cause, Input};
+use crate::frontend::amqp::session::Session;
+use crate::metrics::Metrics;
+use crate::pipeline::WorkerScratch;
 use crate::policy::Snapshot;
-use crate::publish::{Desk, Hub, Identity};
-use crate::upstream::{Answer, Failure, Parcel};
+use crate::state::AppState;
 use crate::wire::handshake::Login;
 use crate::wire::method::{Close, Code};
 use broker::Broker;
@@ -48,9 +51,9 @@ const EDITS: [(&str, &str); 4] = [
 
 /// What is too slow to make for each input.
 struct World {
-    hub: Arc<Hub>,
+    app: Arc<AppState>,
     reloads: [Arc<Snapshot>; EDITS.len()],
-    /// It takes the hub's tasks, and never runs them.
+    /// It takes the app's tasks, and never runs them.
     _runtime: Runtime,
 }
 
@@ -60,10 +63,10 @@ impl World {
             |rules: &str| Snapshot::compile(&Config::of_text("rules.toml", rules).unwrap()).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let entered = runtime.enter();
-        let hub = Hub::start(compile(RULES), Insight::start().unwrap());
+        let app = AppState::start(compile(RULES), Metrics::new(), Arc::new(crate::net::Tcp));
         drop(entered);
         Self {
-            hub,
+            app,
             reloads: EDITS.map(|(old, new)| compile(&RULES.replace(old, new)).into()),
             _runtime: runtime,
         }
@@ -90,7 +93,7 @@ fn play(setup: &Setup, steps: impl IntoIterator<Item = Step>) -> Reached {
         run.step(step);
     }
     let reached = run.finish();
-    assert_eq!(world.hub.budget.used(), 0, "a part of the budget was never given back");
+    assert_eq!(world.app.budget.used(), 0, "a part of the budget was never given back");
     reached
 }
 
@@ -110,7 +113,7 @@ struct Run {
     broker: Broker,
     record: Record,
     /// On the links, unanswered.
-    parcels: Vec<Parcel>,
+    parcels: Vec<OutboundMessage>,
     now: Instant,
     allows_noise: bool,
     has_client: bool,
@@ -122,11 +125,11 @@ struct Run {
 impl Run {
     fn new(world: &'static World, setup: &Setup) -> Self {
         let login = Login::new(if setup.is_restricted { b"acme" } else { b"zoe" }, b"s3").unwrap();
-        let identity = Identity::admit(world.hub.snapshot(), login, Ipv4Addr::LOCALHOST.into()).unwrap();
+        let principal = Principal::admit(world.app.snapshot(), login, Ipv4Addr::LOCALHOST.into()).unwrap();
         let tune = TuneOk { channel_max: CHANNELS, frame_max: FRAME_MAX as u32, heartbeat: 0 };
         Self {
             world,
-            session: Session::new(&world.hub, identity, Endpoint::Stdout, &tune, setup.hears_blocked),
+            session: Session::new(&world.app, principal, Endpoint::Stdout, &tune, setup.hears_blocked),
             client: Client::new(setup.modes),
             broker: Broker::new(),
             record: Record { is_restricted: setup.is_restricted, ..Record::default() },
@@ -165,14 +168,14 @@ impl Run {
                 (0..BURST).for_each(|_| self.client.publish(channel, publishing, &mut self.record));
             }
             Rare::Reload(which) => {
-                self.session.renew(&self.world.reloads[which.below(EDITS.len())], &self.world.hub.rates);
+                self.session.renew(&self.world.reloads[which.below(EDITS.len())], &self.world.app.rates);
             }
             Rare::UpdateSecret { is_right } => {
                 self.client.update_secret(if is_right { "s3" } else { "wrong" })
             }
             Rare::ClientCloses => self.client.close(),
             Rare::BrokerCloses => self.broker.close(),
-            Rare::Shutdown => self.session.dismiss(Cause::Shutdown),
+            Rare::Shutdown => self.session.drain(Cause::Shutdown),
             Rare::LoseClient => self.lose_client(),
             Rare::LoseBroker => self.session.lose_broker("cut"),
             Rare::ClientNoise(noise) if self.allows_noise => {
@@ -216,29 +219,33 @@ impl Run {
             }
         }
         self.record.reached.link_answers += 1;
-        let Parcel { ticket: Some(ticket), message, on_return, is_optional, .. } = parcel else { return };
-        let answer = match failure {
-            Some(failure) if !is_optional => Answer::Failed(failure.into()),
-            None if is_routable || on_return.is_none() => Answer::Confirmed,
-            _ => Answer::Returned(message.into()),
+        let OutboundMessage { publish_id: Some(publish_id), message, on_return, is_optional, .. } = parcel
+        else {
+            return;
         };
-        self.session.handle_answer(ticket, answer);
+        let answer = match failure {
+            Some(failure) if !is_optional => Confirm::Failed(failure.into()),
+            None if is_routable || on_return.is_none() => Confirm::Confirmed,
+            _ => Confirm::Returned(message.into()),
+        };
+        self.session.handle_answer(publish_id, answer);
     }
 
     /// Whether any bytes moved.
     fn turn(&mut self, broker_read: Pick, client_read: Pick) -> bool {
-        let Self { session, client, broker, record, world: World { hub, .. }, .. } = self;
+        let Self { session, client, broker, record, world: World { app, .. }, .. } = self;
         let (mut to_client, mut to_broker, mut used) = (Vec::new(), Vec::new(), 0);
-        let wires = &mut Wires { client: &mut to_client, broker: &mut to_broker };
+        let out = &mut OutBuffers { client: &mut to_client, broker: &mut to_broker };
         session.set_time(self.now);
         if session.has_broker() {
-            used += session.handle_broker(&broker.sent[..broker_read.share_of(broker.sent.len())], wires);
+            used += session.handle_broker(&broker.sent[..broker_read.share_of(broker.sent.len())], out);
             broker.sent.drain(..used);
         }
-        self.is_paused &= !hub.budget.has_room();
+        self.is_paused &= !app.budget.has_room();
         if self.has_client && !self.is_paused && session.wants_client_input() {
             let input = &client.sent[..client_read.share_of(client.sent.len())];
-            let (taken, pause) = Desk::with(&hub.insight, |desk| session.handle_client(input, desk, wires));
+            let (taken, pause) =
+                WorkerScratch::with(&app.metrics, |worker| session.handle_client(input, worker, out));
             client.sent.drain(..taken);
             used += taken;
             self.is_paused = matches!(pause, Some(Pause::ForBudget));
@@ -256,7 +263,7 @@ impl Run {
             record.check_copy(&parcel.message);
             self.parcels.push(*parcel);
         }
-        session.flush(wires);
+        session.flush(out);
         broker.read(&to_broker, record);
         client.read(&to_client, record);
         used + to_broker.len() + to_client.len() > 0
@@ -269,7 +276,7 @@ impl Run {
             (0..self.parcels.len()).for_each(|_| self.answer_parcel(Pick(0), Pick(0)));
             let was_paused = self.is_paused;
             let has_moved = self.turn(Pick(0), Pick(0));
-            if !(has_moved || (was_paused && self.world.hub.budget.has_room())) {
+            if !(has_moved || (was_paused && self.world.app.budget.has_room())) {
                 return;
             }
         }
@@ -292,7 +299,7 @@ impl Run {
         } else {
             if self.has_client && !self.client.has_heard_the_end {
                 self.client.check_nothing_is_owed(&self.record);
-                assert_eq!(self.world.hub.budget.used(), 0, "an idle connection holds budget");
+                assert_eq!(self.world.app.budget.used(), 0, "an idle connection holds budget");
             }
             self.client.close();
             self.settle();

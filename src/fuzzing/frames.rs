@@ -11,7 +11,7 @@ use crate::wire::command::Command;
 use crate::wire::content::{BCC, CC, ContentHeader, Property};
 use crate::wire::frame::{self, Frame, FrameError, Kind, MIN_FRAME_MAX, put_payload};
 use crate::wire::message::{Assembly, Head};
-use crate::wire::method::{self, Close, Confirm, Method, MethodId, Publish};
+use crate::wire::method::{self, Ack, Close, Method, MethodId, Publish};
 
 /// Gives the number of frames that both codecs accepted.
 pub fn check(data: &[u8]) -> usize {
@@ -101,8 +101,8 @@ fn check_method_round_trip(method: Method<'_>) {
             Ok(address)
         );
     }
-    if let Ok(confirm) = Confirm::parse(method) {
-        assert_eq!(Confirm::parse(reread(&written(|out| confirm.put(out, 1)))), Ok(confirm));
+    if let Ok(confirm) = Ack::parse(method) {
+        assert_eq!(Ack::parse(reread(&written(|out| confirm.put(out, 1)))), Ok(confirm));
     }
     if let Ok(close) = Close::parse(method.arguments) {
         let bytes = written(|out| close.put(out, 1));
@@ -121,8 +121,7 @@ fn compare_method(ours: Method<'_>, theirs: &AMQPClass) {
     use AMQPClass::{Basic, Channel, Connection};
     let id = format!("{}.{}", theirs.get_amqp_class_id(), theirs.get_amqp_method_id());
     assert_eq!(ours.id.to_string(), id);
-    let confirm =
-        |tag, multiple, positive| assert_eq!(Confirm::parse(ours), Ok(Confirm { tag, multiple, positive }));
+    let confirm = |tag, multiple, positive| assert_eq!(Ack::parse(ours), Ok(Ack { tag, multiple, positive }));
     let close = |code, text: &ShortString, class, method| {
         let ours = Close::parse(ours.arguments).unwrap();
         assert_eq!((ours.code, &*ours.text), (code, text.as_str()));

@@ -8,7 +8,7 @@ use crate::testing::header_with;
 use crate::wire::address::Address;
 use crate::wire::content::ContentHeader;
 use crate::wire::message::{Head, Message};
-use crate::wire::method::{self, Close, Code, Confirm, MethodId};
+use crate::wire::method::{self, Ack, Close, Code, MethodId};
 
 const MUTANTS: usize = 1000;
 
@@ -38,7 +38,7 @@ fn damaged_frames_are_read_as_another_codec_reads_them() {
     let head = Head::new(Address { exchange: b"e", key: b"a.b" }, &header);
     let seed = written(|out| {
         Message { head, body: "hello world".into() }.put_publish(out, 1, true, 16);
-        Confirm { tag: 7, multiple: true, positive: false }.put(out, 1);
+        Ack { tag: 7, multiple: true, positive: false }.put(out, 1);
         method::put(out, 2, MethodId::EXCHANGE_DECLARE, b"\0\0\x01e\x06direct\x01\0\0\0\0");
         Close::new(Code::NOT_FOUND, "gone").put(out, 2);
     });

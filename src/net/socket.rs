@@ -4,18 +4,16 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::BufMut;
-use futures_util::FutureExt;
-use tokio::io::{AsyncWrite, AsyncWriteExt, Interest, Ready};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::task::unconstrained;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
+use super::Stream;
 use super::buffer::{Buffer, CAPACITY};
-use super::pulse::{Activity, Beat, Peer, Pulse};
-use super::tls::Stream;
+use super::heartbeat::{Activity, Beat, Heartbeat, Peer};
 use crate::wire::frame;
 
 /// How long a closing peer is waited for.
@@ -28,7 +26,7 @@ pub struct Socket {
     pub input: Buffer,
     pub output: Buffer,
     activity: Activity,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
 }
 
 impl Socket {
@@ -38,7 +36,7 @@ impl Socket {
             input: Buffer::default(),
             output: Buffer::default(),
             activity: Activity::default(),
-            pulse: Pulse::new(0, Peer::Client, Instant::now()),
+            heartbeat: Heartbeat::new(0, Peer::Client, Instant::now()),
         }
     }
 
@@ -86,13 +84,12 @@ impl Socket {
 
     /// Whether the peer has closed its side, although some of its data may be unread.
     pub fn has_hung_up(&self) -> bool {
-        let ready = self.stream.tcp().and_then(|tcp| tcp.ready(Interest::READABLE).now_or_never());
-        ready.is_some_and(|ready| ready.is_err() || ready.is_ok_and(Ready::is_read_closed))
+        self.stream.has_hung_up()
     }
 
     /// Whether the peer may have more data, or its close, waiting for room.
     pub fn is_full(&self) -> bool {
-        self.stream.tcp().and_then(|tcp| rustix::io::ioctl_fionread(tcp).ok()) >= Some(FULL_WINDOW as u64)
+        self.stream.unread_bytes() >= FULL_WINDOW
     }
 
     /// A peer that has closed its socket answers this with a reset, and drops what it had yet to send.
@@ -104,7 +101,7 @@ impl Socket {
 
     /// Ends the connection at once, so that the peer's next write fails.
     pub fn reset(&mut self) {
-        self.stream.tcp().map(TcpStream::set_zero_linger);
+        self.stream.reset_on_drop();
         self.stream = Box::new(tokio::io::empty());
     }
 
@@ -118,16 +115,16 @@ impl Socket {
     }
 
     pub fn start_heartbeats(&mut self, seconds: u16, peer: Peer) {
-        self.pulse = Pulse::new(seconds, peer, Instant::now());
+        self.heartbeat = Heartbeat::new(seconds, peer, Instant::now());
     }
 
     /// A peer that takes none of its data is still noticed.
     pub fn stop_heartbeats(&mut self) {
-        self.pulse.stop();
+        self.heartbeat.stop();
     }
 
     pub fn tick_period(&self) -> Duration {
-        self.pulse.period()
+        self.heartbeat.period()
     }
 
     /// A peer that is not being read cannot be heard, so its silence is excused.
@@ -138,7 +135,7 @@ impl Socket {
     /// Queues a heartbeat when one is due.
     pub fn tick(&mut self, now: Instant) -> Beat {
         let activity = Activity { has_backlog: self.backlog() > 0, ..std::mem::take(&mut self.activity) };
-        let beat = self.pulse.tick(now, activity);
+        let beat = self.heartbeat.tick(now, activity);
         if beat == Beat::Send {
             self.output.tail().extend_from_slice(frame::HEARTBEAT);
         }

@@ -2,7 +2,7 @@
 
 use std::hint::cold_path;
 
-use super::exchange::{Exchange, NameId, Probe, Route, Walk};
+use super::exchange::{Exchange, NameId, Query, Route, Routing};
 use super::rename::OldKey;
 use super::{Caller, Copies, Decision, Delivery, Note, Refusal, Snapshot, UpstreamId};
 use crate::config::schema::Mode;
@@ -27,7 +27,7 @@ pub(super) type Verdict = Result<(), Box<Refusal>>;
 #[derive(Debug, Default)]
 pub struct Scratch {
     pub(super) matcher: matcher::Scratch,
-    walk: Walk,
+    walk: Routing,
     key: Split,
     entrance: Entrance,
 }
@@ -175,7 +175,7 @@ impl Case<'_> {
         key: &mut Split,
         mut is_changed: bool,
         header: &ContentHeader<'_>,
-        walk: &mut Walk,
+        walk: &mut Routing,
     ) -> Verdict {
         let mut copies = if header.has_copies { Some(self.copy_keys(header)?) } else { None };
         self.check(key, copies.as_ref().map(|copies| &copies.last))?;
@@ -193,8 +193,8 @@ impl Case<'_> {
             self.deliver(self.caller.home, to, is_changed, copies);
             return Ok(());
         };
-        let probe = Probe { key, copies: copies.map(|copies| &copies.last), headers: header.headers };
-        walk.run(&self.snapshot.exchanges, self.caller, exchange, &probe, self.matcher);
+        let query = Query { key, copies: copies.map(|copies| &copies.last), headers: header.headers };
+        walk.run(&self.snapshot.exchanges, self.caller, exchange, &query, self.matcher);
         walk.matched.iter().for_each(|&rule| self.decision.used.push(rule));
         self.decision.depends_on_headers |= walk.read_headers;
         if walk.used_alternate && !walk.reached.is_empty() {

@@ -16,7 +16,7 @@ use crate::key::template::Template;
 use crate::matcher::{HeaderIndex, Trie};
 
 pub(super) use compile::Compiler;
-pub(super) use walk::{Probe, Walk};
+pub(super) use walk::{Query, Routing};
 
 /// Stands for an exchange's name. Which rules that means can depend on the tenant.
 pub(super) type NameId = u32;

@@ -160,13 +160,13 @@ impl<'a> Publish<'a> {
 
 /// A `basic.ack` or `basic.nack`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Confirm {
+pub struct Ack {
     pub tag: u64,
     pub multiple: bool,
     pub positive: bool,
 }
 
-impl Confirm {
+impl Ack {
     #[inline]
     pub fn parse(method: Method<'_>) -> Result<Self, Malformed> {
         let mut reader = Reader(method.arguments);

@@ -23,7 +23,7 @@ impl<'a> Table<'a> {
     /// Ends after the first error.
     #[inline]
     pub fn try_entries(self) -> impl Iterator<Item = Result<(&'a [u8], Value<'a>), Malformed>> {
-        Walk(Reader(self.0), PhantomData)
+        Items(Reader(self.0), PhantomData)
     }
 
     /// The entries of a table whose top level is known to be well-formed.
@@ -73,7 +73,7 @@ impl<'a> Value<'a> {
 
     /// The elements of an array. Ends after the first error.
     pub fn elements(self) -> impl Iterator<Item = Result<Value<'a>, Malformed>> {
-        Walk(Reader(if self.letter == b'A' { self.bytes } else { &[] }), PhantomData)
+        Items(Reader(if self.letter == b'A' { self.bytes } else { &[] }), PhantomData)
     }
 
     /// The strings in an array. RabbitMQ skips every other element of `CC` and `BCC`.
@@ -109,7 +109,7 @@ impl<'a> Value<'a> {
 }
 
 /// Items that follow one another. It ends after the first error.
-struct Walk<'a, T>(Reader<'a>, PhantomData<T>);
+struct Items<'a, T>(Reader<'a>, PhantomData<T>);
 
 trait Item<'a>: Sized {
     fn read(reader: &mut Reader<'a>) -> Result<Self, Malformed>;
@@ -141,7 +141,7 @@ impl<'a> Item<'a> for Value<'a> {
     }
 }
 
-impl<'a, T: Item<'a>> Iterator for Walk<'a, T> {
+impl<'a, T: Item<'a>> Iterator for Items<'a, T> {
     type Item = Result<T, Malformed>;
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-pub const DOCUMENT: &str = include_str!("../../src/http/openapi.json");
+pub const DOCUMENT: &str = include_str!("../../src/frontend/http/openapi.json");
 
 /// Every schema of a reply, by its JSON pointer.
 static SCHEMAS: LazyLock<(boon::Schemas, Vec<(String, boon::SchemaIndex)>)> = LazyLock::new(|| {

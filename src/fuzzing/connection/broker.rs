@@ -12,7 +12,7 @@ use crate::wire::command::Command;
 use crate::wire::content::Properties;
 use crate::wire::frame::{self, HEARTBEAT};
 use crate::wire::message::Message;
-use crate::wire::method::{self, Close, Code, Confirm, MethodId, Publish};
+use crate::wire::method::{self, Ack, Close, Code, MethodId, Publish};
 
 pub struct Broker {
     /// Sent, but not yet read by keyway.
@@ -228,7 +228,7 @@ impl Channel {
         let last = which.below(self.unconfirmed.len());
         let multiple = how.below(2) == 1;
         let positive = how.below(8) < 6;
-        Confirm { tag: self.unconfirmed[last].0, multiple, positive }.put(out, number);
+        Ack { tag: self.unconfirmed[last].0, multiple, positive }.put(out, number);
         for (_, serial) in self.unconfirmed.drain(if multiple { 0 } else { last }..=last) {
             if let Some(fate) = record.fates.get_mut(serial) {
                 fate.confirmed += usize::from(positive);

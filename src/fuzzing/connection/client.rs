@@ -12,7 +12,7 @@ use crate::key::REPLY_QUEUE;
 use crate::wire::address::Address;
 use crate::wire::content::{BCC, CC, Properties, Property};
 use crate::wire::message::{Head, Message};
-use crate::wire::method::{self, Close, Code, Confirm, Method, MethodId};
+use crate::wire::method::{self, Ack, Close, Code, Method, MethodId};
 use crate::wire::table::{self, Value};
 
 /// Small, so that bodies have several frames.
@@ -227,7 +227,7 @@ impl Client {
                 channel.check_receipt(record);
                 self.channels.remove(&number);
             }
-            MethodId::ACK | MethodId::NACK => channel.hear_confirm(Confirm::parse(method).unwrap(), record),
+            MethodId::ACK | MethodId::NACK => channel.hear_confirm(Ack::parse(method).unwrap(), record),
             MethodId::RETURN => channel.hear_return(heard.message.as_ref().unwrap(), record),
             MethodId::DELIVER => record.reached.deliveries += 1,
             MethodId::CANCEL => {}
@@ -274,7 +274,7 @@ impl Client {
 }
 
 impl Channel {
-    fn hear_confirm(&self, confirm: Confirm, record: &mut Record) {
+    fn hear_confirm(&self, confirm: Ack, record: &mut Record) {
         assert!(!self.awaited.contains(&MethodId::CHANNEL_OPEN_OK), "a confirm before open-ok");
         let (&last, earlier) = self.tagged[..confirm.tag as usize].split_last().unwrap();
         assert_eq!(record.fates[last].is_acked, None, "a tag is confirmed twice");

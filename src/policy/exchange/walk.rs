@@ -16,7 +16,7 @@ pub struct Reached {
 }
 
 /// What bindings are matched against.
-pub struct Probe<'a> {
+pub struct Query<'a> {
     pub key: &'a Split,
     pub copies: Option<&'a Copies>,
     pub headers: Table<'a>,
@@ -24,7 +24,7 @@ pub struct Probe<'a> {
 
 /// The result of one walk, and the working memory for the next.
 #[derive(Debug, Default)]
-pub struct Walk {
+pub struct Routing {
     /// Each distinct destination once.
     pub reached: Vec<Reached>,
     /// The rule numbers of the bindings that matched.
@@ -36,7 +36,7 @@ pub struct Walk {
     pending: [Vec<NameId>; 2],
 }
 
-impl Walk {
+impl Routing {
     /// All keys are tried at every exchange, and each exchange is visited once.
     #[inline]
     pub fn run(
@@ -44,14 +44,14 @@ impl Walk {
         exchanges: &Exchanges,
         caller: &Caller,
         start: &Exchange,
-        probe: &Probe<'_>,
+        query: &Query<'_>,
         scratch: &mut matcher::Scratch,
     ) {
         self.begin();
         let mut next = Some((start, false));
         while let Some((exchange, is_optional)) = next {
             match &exchange.router {
-                Some(router) => self.visit(router, is_optional, caller, probe, scratch),
+                Some(router) => self.visit(router, is_optional, caller, query, scratch),
                 None => self.reached.push(Reached {
                     upstream: caller.home,
                     route: exchange.namesake,
@@ -110,7 +110,7 @@ impl Walk {
         router: &Router,
         is_optional: bool,
         caller: &Caller,
-        probe: &Probe<'_>,
+        query: &Query<'_>,
         scratch: &mut matcher::Scratch,
     ) {
         self.read_headers |= matches!(router.index, Index::Headers(_));
@@ -120,21 +120,21 @@ impl Walk {
             self.matched.push(router.first_rule + number);
             self.follow(router.bindings[number as usize], is_optional, caller);
         };
-        let copies = probe.copies.into_iter().flat_map(Copies::iter);
+        let copies = query.copies.into_iter().flat_map(Copies::iter);
         match &router.index {
             Index::Fanout => (0..router.bindings.len() as u32).for_each(follow),
-            Index::Direct(by_key) => std::iter::once(probe.key.key())
+            Index::Direct(by_key) => std::iter::once(query.key.key())
                 .chain(copies)
                 .filter_map(|key| by_key.get(key))
                 .flatten()
                 .copied()
                 .for_each(follow),
             Index::Topic(trie) => {
-                trie.visit_matches(probe.key, &mut scratch.walk, &mut follow);
+                trie.visit_matches(query.key, &mut scratch.walk, &mut follow);
                 copies.for_each(|key| trie.visit_matches(&Split::new(key), &mut scratch.walk, &mut follow));
             }
             Index::Headers(index) => index
-                .matches(probe.headers.entries().filter(|entry| entry.0 != BCC), scratch)
+                .matches(query.headers.entries().filter(|entry| entry.0 != BCC), scratch)
                 .for_each(follow),
         }
         // A match counts even if it leads nowhere.
@@ -169,7 +169,7 @@ impl Exchanges {
     /// Whether messages to this exchange can reach the exchange of the same name on the tenant's home.
     pub fn has_namesake_at_home(&self, caller: &Caller, exchange: &Exchange) -> bool {
         let name = self.route(exchange.namesake).exchange();
-        let mut walk = Walk::default();
+        let mut walk = Routing::default();
         walk.run_all(self, caller, exchange);
         let is_namesake = |reached: &Reached| {
             reached.upstream == caller.home && self.route(reached.route).exchange() == name

@@ -1,0 +1,209 @@
+//! Links: keyway's own confirm-mode connections, one for each upstream and login, shared by many publishers.
+//!
+//! Publishers get a [`Link`] from the [`registry`]. Behind it, a [`task`] owns the socket.
+
+mod login;
+mod registry;
+mod task;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc::error::SendError;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::dial::Dial;
+use super::{Backends, Batch, Failure, LOGIN_LIFETIME, OutboundMessage, Permit, Share};
+use crate::config::Upstream;
+use crate::metrics::{Delivered, UpstreamMetrics};
+use crate::wire::handshake::Login;
+
+pub use registry::Links;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct LinkKey {
+    pub upstream: Arc<Upstream>,
+    pub login: Login,
+    pub vhost: String,
+    /// Whether a client brought the login, even if it equals keyway's own.
+    pub is_foreign: bool,
+    /// Whether that client is on another host.
+    pub is_remote: bool,
+}
+
+impl LinkKey {
+    fn dial<'a>(&'a self, backends: &'a Backends, purpose: &str) -> Dial<'a> {
+        Dial::new(&self.upstream, backends, &self.login, Dial::properties_for(purpose), self.is_remote)
+    }
+}
+
+enum Request {
+    Deliver(Batch, Permit),
+    Verify(oneshot::Sender<Result<(), Failure>>),
+}
+
+/// A handle. The link lives while there is one, but holds a connection only while it is used.
+#[derive(Clone)]
+pub struct Link {
+    /// OutboundMessages are bounded by their charges on the budget, and verifications by the open requests.
+    requests: mpsc::UnboundedSender<Request>,
+    state: Arc<State>,
+    share: Arc<Share>,
+    metrics: Arc<UpstreamMetrics>,
+    /// When it was made, if a client brought its login.
+    foreign_since: Option<Instant>,
+    /// For a handle from [`Link::after`]: what it was sent, until the wait is over.
+    held: Option<Arc<Mutex<Option<Vec<Request>>>>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// While it is connected: until when its login can be relied on.
+    verified_until: Mutex<Option<Instant>>,
+    /// Whether it has a connection and nothing to send.
+    is_spare: AtomicBool,
+    /// The broker has no room for another's connection, so a spare one closes.
+    must_make_room: AtomicBool,
+    /// The rules no longer have its upstream as it was, so it closes once its parcels are settled.
+    is_outdated: AtomicBool,
+}
+
+impl Link {
+    pub fn send(&self, mut batch: Batch) {
+        let is_dropped = |parcel: &mut Box<OutboundMessage>| match parcel.is_optional {
+            true if self.share.optional.has_room() => {
+                parcel.permit = self.share.optional.acquire(parcel.message.size()).into();
+                false
+            }
+            true => {
+                self.metrics.deliveries.add(Delivered::Dropped, 1);
+                true
+            }
+            false => false,
+        };
+        batch.fail_some(|| Failure::Unavailable("the buffer for optional copies is full".into()), is_dropped);
+        if batch.parcels.is_empty() {
+            return;
+        }
+        let share =
+            self.share.required.acquire(batch.parcels.iter().map(|parcel| parcel.share_of_budget()).sum());
+        let request = Request::Deliver(batch, share);
+        match self.held.as_ref().map(|held| held.lock()).as_deref_mut() {
+            Some(Some(held)) => held.push(request),
+            _ => self.pass_on(request),
+        }
+    }
+
+    fn pass_on(&self, request: Request) {
+        if let Err(SendError(Request::Deliver(batch, _))) = self.requests.send(request) {
+            batch.fail(&shutting_down());
+        }
+    }
+
+    /// A handle that holds its batches back until `wait` is over.
+    pub fn after(self, wait: impl Future<Output = ()> + Send + 'static) -> Self {
+        let held = Arc::new(Mutex::new(Some(Vec::new())));
+        let waiting = Self { held: Some(held.clone()), ..self.clone() };
+        tokio::spawn(async move {
+            wait.await;
+            // Under the lock, so that no new batch gets in between.
+            let mut held = held.lock();
+            held.take().into_iter().flatten().for_each(|request| self.pass_on(request));
+        });
+        waiting
+    }
+
+    /// A broker remembers what it has allowed on a channel, for as long as that is busy. So under a client's login,
+    /// each period has channels of its own, and a withdrawn permission is not lent to new callers for longer.
+    pub fn period(&self) -> u64 {
+        self.foreign_since.map_or(0, |since| since.elapsed().as_secs() / LOGIN_LIFETIME.as_secs())
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.state, &other.state)
+    }
+
+    /// Whether the broker accepts the link's login.
+    pub async fn verify(&self) -> Result<(), Failure> {
+        if self.state.verified_until.lock().is_some_and(|until| Instant::now() < until) {
+            return Ok(());
+        }
+        let (sender, verdict) = oneshot::channel();
+        drop(self.requests.send(Request::Verify(sender)));
+        verdict.await.unwrap_or_else(|_| Err(shutting_down()))
+    }
+}
+
+fn shutting_down() -> Failure {
+    Failure::Unavailable("keyway is shutting down".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+    use tokio_util::task::TaskTracker;
+
+    use super::*;
+    use crate::backend::{Budget, Confirm, OutboundMessages, PublishId, Reply};
+    use crate::metrics::Metrics;
+    use crate::net::{Socket, accept};
+    use crate::testing::{compile, header_with, panicking_once_at};
+    use crate::wire::address::Address;
+    use crate::wire::handshake::own_properties;
+    use crate::wire::message::{Head, Message};
+    use crate::wire::method::{Close, Code};
+
+    async fn refuse_every_login(listener: TcpListener) {
+        while let Ok((stream, _)) = listener.accept().await {
+            let mut socket = Socket::new(Box::new(stream));
+            accept::start(&mut socket, own_properties()).await.unwrap();
+            socket.close(&Close::new(Code::ACCESS_REFUSED, "no")).await;
+        }
+    }
+
+    #[tokio::test]
+    async fn after_a_panic_its_publishers_are_told_and_the_link_goes_on() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let rules =
+            format!("upstreams.a.urls = ['amqp://{}']\ntenants.acme = {{}}", listener.local_addr().unwrap());
+        tokio::spawn(refuse_every_login(listener));
+        let (rules, budget) = (compile(&rules).unwrap(), Budget::new(1 << 20));
+        let caller = rules.caller("acme").unwrap().unwrap();
+        let (upstream, login) = (rules.upstream(caller.home).clone(), Login::new(b"acme", b"").unwrap());
+        let key = LinkKey { upstream, login, vhost: "/".into(), is_foreign: true, is_remote: false };
+        let link = Links::new(Backends::new(Metrics::new(), budget.clone(), Arc::new(crate::net::Tcp)))
+            .get(key)
+            .unwrap();
+        let (sender, mut news) = mpsc::unbounded_channel();
+        let send = || {
+            let head = Head::new(Address { exchange: b"e", key: b"k" }, &header_with(&serde_json::json!({})));
+            let parcels = OutboundMessages::from([Box::new(OutboundMessage {
+                message: Message { head, body: "".into() },
+                on_return: None,
+                has_unchecked_user: false,
+                is_optional: false,
+                publish_id: Some(PublishId::default()),
+                permit: budget.acquire(0).into(),
+            })]);
+            let (reply, unsettled) = (Reply::stream(sender.clone(), &parcels), TaskTracker::new().token());
+            link.send(Batch {
+                caller: caller.clone(),
+                period: 0,
+                timeout: rules.limits.publish_timeout,
+                reply,
+                parcels,
+                unsettled,
+            });
+        };
+
+        let _logging = panicking_once_at("link refused");
+        send();
+        assert!(news.recv().await.unwrap().is_err());
+        send();
+        let answers = news.recv().await.unwrap().unwrap();
+        assert!(matches!(&answers[0].1, Confirm::Failed(failure) if matches!(**failure, Failure::Login(_))));
+        assert_eq!(budget.used(), 0);
+    }
+}

@@ -1,0 +1,284 @@
+//! Drives a link's [`Lanes`]: dialing on demand, reconnecting, and closing when idle.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, Interval};
+
+use super::login::{LoginCheck, RECHECK_MARGIN};
+use super::{Link, LinkKey, Links, Request, State};
+use crate::backend::dial::{DialError, Opened};
+use crate::backend::lanes::{Ended, IDLE, Lanes};
+use crate::backend::{Failure, LOGIN_LIFETIME};
+use crate::metrics::UpstreamMetrics;
+use crate::net::{Beat, Socket, every};
+use crate::panics;
+use crate::wire::method::{Close, Code};
+
+/// How often a write is put off while more parcels keep coming.
+const MOST_YIELDS: u8 = 3;
+const TICK: Duration = Duration::from_millis(100);
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+/// How much is encoded for one write.
+const WRITE_BYTES: usize = 192 << 10;
+
+pub(super) struct Task {
+    links: Arc<Links>,
+    key: LinkKey,
+    requests: mpsc::UnboundedReceiver<Request>,
+    inbox: Vec<Request>,
+    state: Arc<State>,
+    verifications: Vec<oneshot::Sender<Result<(), Failure>>>,
+    metrics: Arc<UpstreamMetrics>,
+    lanes: Lanes,
+    /// Why the lanes are not sending, when it is for want of a login check.
+    hindrance: Option<&'static str>,
+    ticks: Interval,
+    last_request: Instant,
+    yields: u8,
+}
+
+impl Task {
+    pub fn new(
+        links: Arc<Links>,
+        key: LinkKey,
+        link: &Link,
+        requests: mpsc::UnboundedReceiver<Request>,
+    ) -> Self {
+        Self {
+            links,
+            key,
+            requests,
+            inbox: Vec::new(),
+            state: link.state.clone(),
+            verifications: Vec::new(),
+            metrics: link.metrics.clone(),
+            lanes: Lanes::new(link.metrics.clone()),
+            hindrance: None,
+            ticks: every(TICK),
+            last_request: Instant::now(),
+            yields: 0,
+        }
+    }
+
+    pub async fn run(mut self) {
+        while panics::survive_async(self.serve()).await.is_none() {
+            // Dropping a parcel tells its publisher that its fate is unknown.
+            self.lanes = Lanes::new(self.metrics.clone());
+            self.note_disconnected();
+            tokio::time::sleep(panics::RESTART_PAUSE).await;
+        }
+    }
+
+    async fn serve(&mut self) {
+        let mut backoff = FIRST_BACKOFF;
+        while poll_fn(|cx| self.poll_demand(cx)).await {
+            let (key, links, started) = (self.key.clone(), self.links.clone(), Instant::now());
+            let (backends, upstream) = (&links.backends, &key.upstream.name);
+            let dial = key.dial(backends, "link").open_in(&key.vhost, || links.make_room(upstream));
+            let cause = match self.meanwhile(dial).await {
+                Ok(opened) => {
+                    let Err(cause) = self.use_connection(opened).await else { continue };
+                    tracing::warn!(upstream, cause, "link lost");
+                    backends.topologies.invalidate(upstream);
+                    backends.probe_signals.of(&key.upstream).report_trouble();
+                    cause
+                }
+                Err(DialError::Refused(close) | DialError::Unacceptable(close)) => {
+                    self.refuse(&Failure::Login(close));
+                    continue;
+                }
+                Err(error @ (DialError::Full(_) | DialError::Unreachable(_))) => {
+                    if matches!(error, DialError::Unreachable(_)) {
+                        backends.probe_signals.of(&key.upstream).report_trouble();
+                    }
+                    self.answer_verifications(Err(&Failure::Unavailable(format!(
+                        "the broker is unavailable: {error}"
+                    ))));
+                    error.to_string()
+                }
+            };
+            self.lanes.disconnected(cause);
+            self.lanes.send_answers(Instant::now());
+            backoff =
+                if started.elapsed() > IDLE { FIRST_BACKOFF } else { (2 * backoff).min(LONGEST_BACKOFF) };
+            self.meanwhile(tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0))).await;
+        }
+    }
+
+    /// Ends well when the connection is no longer needed, and otherwise with the cause of its loss.
+    async fn use_connection(&mut self, opened: Opened) -> Result<(), String> {
+        let Opened { mut socket, offer, logged_in, probe_signal: _kept, .. } = opened;
+        let (backends, upstream) = (self.links.backends.clone(), self.key.upstream.clone());
+        self.meanwhile(socket.beating_during(backends.topologies.ensure(&upstream.name))).await;
+        self.lanes.connected(offer);
+        let mut login = self.key.is_foreign.then(|| LoginCheck::new(logged_in));
+        *self.state.verified_until.lock() = login.as_ref().map(|login| login.valid_until);
+        let ended = poll_fn(|cx| self.poll_connection(&mut socket, &mut login, cx)).await;
+        self.note_disconnected();
+        if ended.is_ok() {
+            self.lanes.disconnected("it is being dialed".into());
+            self.links.tasks.spawn(async { socket.close(&Close::new(Code::SUCCESS, "unused")).await });
+        } else {
+            tokio::spawn(socket.flush_and_close());
+        }
+        ended
+    }
+
+    fn note_disconnected(&mut self) {
+        *self.state.verified_until.lock() = None;
+        self.state.is_spare.store(false, Relaxed);
+        self.hindrance = None;
+    }
+
+    /// Fails all that waits for a login which the broker has turned down.
+    fn refuse(&mut self, failure: &Failure) {
+        if self.lanes.has_unsent() || !self.verifications.is_empty() {
+            let (upstream, user) = (&self.key.upstream.name, &self.key.login.user);
+            tracing::warn!(upstream, user, cause = failure.to_string(), "link refused");
+        }
+        self.lanes.fail_unsent(failure);
+        self.lanes.send_answers(Instant::now());
+        self.answer_verifications(Err(failure));
+    }
+
+    fn answer_verifications(&mut self, verdict: Result<(), &Failure>) {
+        self.verifications.drain(..).for_each(|waiter| drop(waiter.send(verdict.map_err(Failure::clone))));
+    }
+
+    /// Takes in requests and times parcels out. Returns the time, if a tick has passed.
+    fn poll_requests(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
+        while let Poll::Ready(1..) = self.requests.poll_recv_many(cx, &mut self.inbox, 256) {
+            self.last_request = Instant::now();
+            for request in self.inbox.drain(..) {
+                match request {
+                    Request::Deliver(batch, share) => self.lanes.accept(batch, share, self.last_request),
+                    Request::Verify(waiter) => self.verifications.push(waiter),
+                }
+            }
+        }
+        let mut ticked = None;
+        while self.ticks.poll_tick(cx).is_ready() {
+            let now = *ticked.insert(Instant::now());
+            self.lanes.expire(now, self.hindrance);
+            self.lanes.send_answers(now);
+        }
+        ticked
+    }
+
+    /// Goes on taking requests and timing parcels out while `step` takes its time.
+    async fn meanwhile<T>(&mut self, step: impl Future<Output = T>) -> T {
+        let mut step = pin!(step);
+        poll_fn(|cx| {
+            self.poll_requests(cx);
+            step.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    /// True when there is a reason to connect, and false when the link has ended.
+    fn poll_demand(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        self.poll_requests(cx);
+        if self.lanes.has_parcels() || !self.verifications.is_empty() {
+            return Poll::Ready(true);
+        }
+        // Under the lock, nobody can get a new handle.
+        let mut open = self.links.open.lock();
+        let is_unwanted = self.requests.sender_strong_count() == 1 || self.links.closing.is_cancelled();
+        if !(is_unwanted && self.requests.is_empty()) {
+            return Poll::Pending;
+        }
+        open.remove(&self.key);
+        Poll::Ready(false)
+    }
+
+    fn idle_limit(&self) -> Duration {
+        match self.key.is_foreign {
+            _ if self.state.must_make_room.swap(false, Relaxed) => Duration::ZERO,
+            _ if self.state.is_outdated.load(Relaxed) => TICK,
+            true => LOGIN_LIFETIME,
+            false => IDLE,
+        }
+    }
+
+    /// Gives what the last check says of the login, once the waiting verifications have been told.
+    fn poll_login(&mut self, login: &mut LoginCheck, cx: &mut Context<'_>) -> Option<Result<(), Failure>> {
+        let now = Instant::now();
+        if now - self.last_request < RECHECK_MARGIN || self.lanes.has_unsent() {
+            login.start_if_due(now, &self.key, &self.links.backends);
+        }
+        if login.poll(now, cx) {
+            *self.state.verified_until.lock() = Some(login.valid_until);
+        }
+        let verdict = login.verdict(now)?;
+        match verdict {
+            Err(failure @ Failure::Login(_)) => self.refuse(failure),
+            verdict => self.answer_verifications(verdict),
+        }
+        Some(verdict.map_err(Failure::clone))
+    }
+
+    fn poll_connection(
+        &mut self,
+        socket: &mut Socket,
+        login: &mut Option<LoginCheck>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), String>> {
+        loop {
+            let ticked = self.poll_requests(cx);
+            let verdict = match login {
+                Some(login) => self.poll_login(login, cx),
+                None => Some(Ok(())),
+            };
+            self.hindrance =
+                (verdict != Some(Ok(()))).then_some("it cannot be asked whether the login still holds");
+            if let Some(now) = ticked {
+                if socket.tick(now) == Beat::Silent {
+                    return Poll::Ready(Err("the broker missed its heartbeats".into()));
+                }
+                let is_spare = !self.lanes.has_parcels() && self.verifications.is_empty();
+                let is_unwanted = now - self.last_request >= self.idle_limit()
+                    || self.links.closing.is_cancelled()
+                    || matches!(verdict, Some(Err(Failure::Login(_))));
+                if is_spare && is_unwanted {
+                    return Poll::Ready(Ok(()));
+                }
+                self.lanes.close_idle(now, socket.output.tail());
+            }
+            // The tasks that are ready have their turn first, so that one write carries all their parcels.
+            if self.lanes.take_news() && self.yields < MOST_YIELDS {
+                self.yields += 1;
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            self.yields = 0;
+
+            let has_read = socket.poll_fill(cx).map_err(|error| error.to_string())?.is_ready();
+            match self.lanes.read(socket.input.pending(), socket.output.tail()) {
+                Ok(used) => socket.input.consume(used),
+                Err(Ended::Gracefully(close)) => return Poll::Ready(Err(close.to_string())),
+                Err(Ended::Objecting(close)) => {
+                    self.lanes.fail_sent(&close);
+                    return Poll::Ready(Err(format!("the connection ended with error {}", close.code)));
+                }
+            }
+            let (backlog, room) = (socket.backlog(), WRITE_BYTES.saturating_sub(socket.backlog()));
+            if self.hindrance.is_none() {
+                self.lanes.write(self.last_request, socket.output.tail(), room);
+            }
+            self.lanes.send_answers(Instant::now());
+            self.state.is_spare.store(!self.lanes.has_parcels(), Relaxed);
+            let has_more = socket.backlog() - backlog >= room;
+            let is_flushed = socket.poll_flush(cx).map_err(|error| error.to_string())?.is_ready();
+            if !(has_read || (has_more && is_flushed)) {
+                return Poll::Pending;
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Reading a client's socket: pausing, looking past a pause for its close, and cutting it off.
+
+use std::future::ready;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use crate::backend::{Budget, Permit};
+use crate::net::Socket;
+use crate::wire::frame::MAX_FRAME_MAX;
+
+/// More than the kernels at both ends hold of what a client has written.
+const MOST_UNREAD: usize = 16 << 20;
+/// What Linux lets them hold by default.
+const MOST_READ_AHEAD: usize = 10 << 20;
+/// More than a frame. It bounds what one turn adds to the other buffers, however much was read ahead.
+const MOST_AT_ONCE: usize = 2 * MAX_FRAME_MAX;
+
+pub type Wait = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+#[derive(Default)]
+pub struct Reader {
+    state: State,
+    /// Set while the buffered input waits for something, or only for its turn.
+    pause: Option<Wait>,
+    was_held_up: bool,
+    /// For input that was read past a pause.
+    read_ahead: Option<Permit>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Open,
+    /// What the client has written so far is taken in at each look, up to so many bytes more.
+    CuttingOff(usize),
+    /// Its last frames are in the buffer.
+    Buffered,
+    Done,
+}
+
+pub enum Read {
+    Frames,
+    End,
+}
+
+impl Reader {
+    pub fn is_open(&self) -> bool {
+        self.state == State::Open
+    }
+
+    pub fn is_cutting_off(&self) -> bool {
+        matches!(self.state, State::CuttingOff(_))
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.state == State::Done
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some()
+    }
+
+    /// `can_read` is false while there is no room for what the frames would cause.
+    pub fn poll(&mut self, client: &mut Socket, can_read: bool, cx: &mut Context<'_>) -> Poll<Read> {
+        self.was_held_up |= !can_read || self.is_paused();
+        let has_frames = std::task::ready!(match (&mut self.pause, self.state) {
+            _ if !can_read => Poll::Pending,
+            (Some(pause), _) => pause.as_mut().poll(cx).map(|()| true),
+            (None, State::Open) => client.poll_fill(cx).map(|read| read.is_ok()),
+            (None, State::CuttingOff(_)) => Poll::Pending,
+            (None, State::Buffered | State::Done) => Poll::Ready(false),
+        });
+        self.pause = None;
+        if !has_frames {
+            self.state = State::Done;
+        }
+        Poll::Ready(if has_frames { Read::Frames } else { Read::End })
+    }
+
+    /// Whether the client has died while its next frames had to wait.
+    pub fn died_waiting(&mut self, client: &Socket) -> bool {
+        std::mem::take(&mut self.was_held_up) && client.has_hung_up()
+    }
+
+    /// How many of the `pending` bytes to handle now.
+    pub fn portion(pending: usize) -> usize {
+        pending.min(MOST_AT_ONCE)
+    }
+
+    /// After a portion. `has_more` says that it was not all of the buffered input.
+    pub fn conclude(&mut self, wait: Option<Wait>, has_more: bool) {
+        match wait {
+            Some(wait) => self.pause = Some(wait),
+            None if has_more => self.offer_again(),
+            None => self.read_ahead = None,
+        }
+    }
+
+    /// Has the buffered input handled as soon as nothing else is in the way.
+    pub fn offer_again(&mut self) {
+        self.pause.get_or_insert_with(|| Box::pin(ready(())));
+    }
+
+    /// For a client that is not being read: whether it has closed its socket.
+    ///
+    /// A close can be stuck behind data that the client has no room to send. Reading ahead brings it out, and
+    /// loses nothing. Only past the bounds for that is the client prodded.
+    pub fn look_for_close(
+        &mut self,
+        client: &mut Socket,
+        budget: &Arc<Budget>,
+        cx: &mut Context<'_>,
+    ) -> bool {
+        if !client.has_hung_up() && client.is_full() {
+            let held = client.input.pending().len();
+            if held < MOST_READ_AHEAD
+                && self.read_ahead.as_ref().map_or_else(|| budget.has_room(), Permit::may_grow)
+            {
+                client.fill_available(cx, MOST_READ_AHEAD - held);
+                self.read_ahead = Some(budget.acquire(client.input.pending().len()));
+                self.offer_again();
+            } else {
+                client.prod();
+            }
+        }
+        client.has_hung_up()
+    }
+
+    /// Takes in what the client has written so far, whatever it waits for, and nothing that it writes later.
+    pub fn cut_off(&mut self, client: &mut Socket, cx: &mut Context<'_>) {
+        let limit = match self.state {
+            State::Open => MOST_UNREAD,
+            State::CuttingOff(limit) => limit,
+            State::Buffered | State::Done => return,
+        };
+        let before = client.input.pending().len();
+        self.state = match client.fill_available(cx, limit) {
+            true => State::CuttingOff(limit.saturating_sub(client.input.pending().len() - before)),
+            false => State::Buffered,
+        };
+        self.offer_again();
+        cx.waker().wake_by_ref();
+    }
+}

@@ -1,0 +1,69 @@
+//! The HTTP publish API.
+//!
+//! [`single`], [`batch`] and [`management`] each read their own kind of request, and all end in [`send`].
+
+mod authentication;
+pub mod batch;
+mod body;
+mod credentials;
+mod draft;
+mod management;
+mod options;
+mod problem;
+mod send;
+pub mod server;
+mod single;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use http_body_util::Either;
+use hyper::body::Incoming;
+use hyper::{Method, Request, StatusCode};
+use parking_lot::Mutex;
+
+use crate::net::Stream;
+use crate::state::AppState;
+use authentication::Remembered;
+use problem::Problem;
+use server::respond;
+
+pub use credentials::Credentials;
+
+const OPENAPI: &str = include_str!("http/openapi.json");
+
+type Response = hyper::Response<Either<server::Whole, batch::ResultLines>>;
+
+/// What the requests of one connection share.
+struct Connection {
+    app: Arc<AppState>,
+    peer: IpAddr,
+    remembered: Mutex<Remembered>,
+}
+
+pub async fn serve(app: Arc<AppState>, stream: Stream, peer: SocketAddr) {
+    let connection = Arc::new(Connection { app: app.clone(), peer: peer.ip(), remembered: Mutex::default() });
+    server::serve(stream, move |request| route(connection.clone(), request), app.closing()).await;
+}
+
+async fn route(connection: Arc<Connection>, request: Request<Incoming>) -> Response {
+    let (head, body) = request.into_parts();
+    let (path, is_post) = (head.uri.path(), head.method == Method::POST);
+    let result = if let Some(target) = path.strip_prefix("/v1/publish/").filter(|_| is_post) {
+        single::publish(&connection, target, &head, body).await
+    } else if path == "/v1/batch" && is_post {
+        match Box::pin(batch::publish(connection, head, body)).await {
+            Ok(response) => return response.map(Either::Right),
+            Err(problem) => Err(problem),
+        }
+    } else if let Some(target) = management::target(path).filter(|_| is_post) {
+        Ok(Box::pin(management::publish(&connection, target, &head, body)).await)
+    } else if path == "/openapi.json" && matches!(head.method, Method::GET | Method::HEAD) {
+        Ok(respond(StatusCode::OK, "application/json", OPENAPI))
+    } else if path.starts_with("/v1/publish/") || path == "/v1/batch" || management::target(path).is_some() {
+        Err(Problem::only_post())
+    } else {
+        Err(Problem::no_such_path())
+    };
+    result.unwrap_or_else(Problem::into_response).map(Either::Left)
+}

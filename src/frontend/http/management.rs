@@ -1,0 +1,136 @@
+//! `POST /api/exchanges/{vhost}/{name}/publish`, with the requests and replies of RabbitMQ's management API.
+
+mod request;
+
+use std::borrow::Cow;
+
+use hyper::StatusCode;
+use hyper::body::Incoming;
+use hyper::http::request::Parts;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::body::{self, WholeBody};
+use super::draft::Draft;
+use super::problem::shortened;
+use super::send::Outgoing;
+use super::server::{Response, respond};
+use super::{Connection, Problem};
+use request::Request;
+
+/// The vhost and the exchange, still percent-encoded. RabbitMQ also takes a closing slash, `.` and `..`.
+pub fn target(path: &str) -> Option<(&str, &str)> {
+    let is = |segment, word: &str| percent_decode_str(segment).eq(word.bytes());
+    let mut segments = Vec::new();
+    for segment in path.strip_prefix('/')?.split_terminator('/').filter(|segment| !is(segment, ".")) {
+        if is(segment, "..") {
+            segments.pop();
+        } else {
+            segments.push(segment);
+        }
+    }
+    let [api, exchanges, vhost, name, publish] = segments[..] else { return None };
+    (is(api, "api") && is(exchanges, "exchanges") && is(publish, "publish")).then_some((vhost, name))
+}
+
+enum Rejection {
+    /// The `reason` of a 400.
+    BadRequest(Value),
+    Problem(Problem),
+}
+
+impl From<Problem> for Rejection {
+    fn from(problem: Problem) -> Self {
+        Self::Problem(problem)
+    }
+}
+
+fn bad(reason: impl Into<Value>) -> Rejection {
+    Rejection::BadRequest(reason.into())
+}
+
+pub async fn publish(
+    connection: &Connection,
+    target: (&str, &str),
+    head: &Parts,
+    body: Incoming,
+) -> Response {
+    let reply = |status, body: Value| respond(status, "application/json", body.to_string());
+    let error = |status, error: &str, reason: Value| reply(status, json!({"error": error, "reason": reason}));
+    match try_publish(connection, target, head, body).await {
+        Ok(routed) => reply(StatusCode::OK, json!({ "routed": routed })),
+        Err(Rejection::BadRequest(reason)) => error(StatusCode::BAD_REQUEST, "bad_request", reason),
+        Err(Rejection::Problem(problem)) => {
+            let (status, name, reason) = translate(&problem);
+            problem.with_hints(error(status, name, reason.into()))
+        }
+    }
+}
+
+/// What the management API has no reply for keeps the status and the code of `/v1/publish`.
+fn translate(problem: &Problem) -> (StatusCode, &'static str, String) {
+    let Problem { status, code, detail, .. } = problem;
+    let as_channel_error = |number: u16, name: &str| {
+        let text = detail.strip_prefix(name).unwrap_or(detail);
+        (StatusCode::BAD_REQUEST, "bad_request", format!("{number} {name}{text}"))
+    };
+    match *code {
+        "unauthorized" => (*status, "not_authorized", "Not_Authorized".into()),
+        "no_vhost" if detail.ends_with("not found") => {
+            (StatusCode::NOT_FOUND, "not_found", "vhost_not_found".into())
+        }
+        "no_vhost" => {
+            (StatusCode::UNAUTHORIZED, "not_authorised", "User not authorised to access virtual host".into())
+        }
+        "no_exchange" => (*status, "not_found", "exchange_not_found".into()),
+        "rejected" => (
+            StatusCode::BAD_REQUEST,
+            "bad_request",
+            "rejected Unable to publish message. Check queue limits.".into(),
+        ),
+        "forbidden" => as_channel_error(403, "ACCESS_REFUSED - "),
+        "contract" | "bad_key" | "bad_message" | "too_large" | "unsupported" => {
+            as_channel_error(406, "PRECONDITION_FAILED - ")
+        }
+        code => (*status, code, detail.clone()),
+    }
+}
+
+async fn try_publish(
+    connection: &Connection,
+    (vhost, exchange): (&str, &str),
+    head: &Parts,
+    body: Incoming,
+) -> Result<bool, Rejection> {
+    let vhost = Some(percent_decode_str(vhost).decode_utf8_lossy().into_owned());
+    let principal = connection.authenticate(&head.headers, &vhost).await?;
+    let limit = body::json_limit(principal.snapshot.limits.max_http_body());
+    let WholeBody { size, bytes, permit } = body::read_whole(body, limit, &connection.app).await?;
+    if size > limit as u64 {
+        return Err(Problem::too_long(limit).into());
+    }
+    let principal = connection.current(principal, &head.headers, &vhost).await?;
+
+    let sent = {
+        let request = Request::parse(&bytes)?;
+        drop(bytes);
+        let key = request.routing_key.as_str().ok_or_else(|| bad("routing_key_not_string"))?;
+        let body = request.body()?;
+        let draft =
+            &Draft::deserialize(&request.properties).map_err(|error| bad(shortened(&error.to_string())))?;
+        let (exchange, size) = (&Cow::from(percent_decode_str(exchange)), body.len() as u64);
+        let outgoing = Outgoing {
+            exchange,
+            key: key.as_bytes(),
+            draft,
+            body: body.into(),
+            size,
+            permit,
+            mandatory: Some(false),
+            can_pause: false,
+        };
+        connection.send(&principal, outgoing)?
+    };
+    Ok(sent.outcome(&principal, &connection.app.metrics).await?.is_routed)
+}

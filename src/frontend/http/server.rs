@@ -1,0 +1,111 @@
+//! HTTP/1.1 and HTTP/2 on one socket, for the publish API and the admin listener alike.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+
+use crate::net::Lingering;
+use crate::net::Stream;
+
+/// For the head of a connection's first request.
+const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection that begins no request for a whole such period is closed, once those under way are answered.
+/// hyper's own timeout would set a timer for every request.
+const IDLE_PERIOD: Duration = Duration::from_secs(75);
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_STREAMS: u32 = 256;
+
+pub type Whole = Full<Bytes>;
+pub type Response = hyper::Response<Whole>;
+
+/// Once `closing` is ready, the requests under way are answered and the connection is closed.
+pub async fn serve<F, B>(
+    stream: Stream,
+    answer: impl Fn(Request<Incoming>) -> F,
+    closing: impl Future<Output = ()>,
+) where
+    F: Future<Output = hyper::Response<B>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+{
+    let has_asked = AtomicBool::new(false);
+    let under_way = Arc::new(());
+    let service = service_fn(|request| {
+        has_asked.store(true, Relaxed);
+        // The reply's body keeps the token, so it counts for as long as that streams.
+        let token = under_way.clone();
+        answer(request).map(|response| {
+            Ok::<_, Infallible>(response.map(|body| body.map_err(move |error| (&token, error).1)))
+        })
+    });
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    // One buffer for a reply's head and body is cheaper than a vectored write, for bodies as small as ours.
+    builder
+        .http1()
+        .header_read_timeout(None)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .half_close(true)
+        .writev(false)
+        .auto_date_header(false);
+    let mut http2 = builder.http2();
+    http2.timer(TokioTimer::new()).keep_alive_interval(IDLE_PERIOD);
+    http2.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32);
+
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(Lingering::new(stream)), service));
+    // Gives the time that is left for writing the last reply.
+    let ending = async {
+        let idleness = async {
+            tokio::time::sleep(FIRST_HEAD_TIMEOUT).await;
+            let grace = if has_asked.load(Relaxed) { LAST_WRITE_TIMEOUT } else { Duration::ZERO };
+            while has_asked.swap(false, Relaxed) {
+                tokio::time::sleep(IDLE_PERIOD).await;
+            }
+            grace
+        };
+        tokio::select! { biased; grace = idleness => grace, () = closing => LAST_WRITE_TIMEOUT }
+    };
+    // This polls `ending` only when it was woken itself, not each time that the connection is.
+    let mut ending = FuturesUnordered::from_iter([ending]);
+    let result = tokio::select! {
+        biased;
+        result = connection.as_mut() => result,
+        Some(grace) = ending.next() => {
+            connection.as_mut().graceful_shutdown();
+            // hyper would wait for ever for the rest of a request's head.
+            let is_done = async {
+                while Arc::strong_count(&under_way) > 1 {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                tokio::time::sleep(grace).await;
+            };
+            tokio::select! { biased; result = connection => result, () = is_done => Ok(()) }
+        }
+    };
+    if let Err(error) = result {
+        tracing::debug!(cause = error.to_string(), "HTTP connection broken off");
+    }
+}
+
+pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    respond_with(status, content_type, Full::new(body.into()))
+}
+
+pub fn respond_with<B>(status: StatusCode, content_type: &'static str, body: B) -> hyper::Response<B> {
+    let mut response = hyper::Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

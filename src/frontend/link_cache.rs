@@ -1,0 +1,105 @@
+//! The links that one connection has used, so that finding one again takes no lock.
+//!
+//! A new secret or a reload can give the connection another link to the same broker. What it sends then
+//! waits until its parcels on the old one are settled, so that none is overtaken.
+
+use std::sync::{Arc, Weak};
+
+use tokio_util::task::TaskTracker;
+
+use crate::auth::Principal;
+use crate::backend::{Batch, Failure, Link, OutboundMessages, Reply};
+use crate::policy::UpstreamId;
+use crate::state::AppState;
+
+#[derive(Default)]
+pub struct LinkCache {
+    /// Whom the links are for. It is weak so as not to keep old rules alive.
+    owner: Weak<Principal>,
+    links: Vec<(UpstreamId, Used)>,
+    /// Those of earlier owners that still had parcels out.
+    earlier: Vec<Used>,
+}
+
+struct Used {
+    /// The tenant, the upstream and the vhost. Order is kept for each.
+    way: [String; 3],
+    link: Link,
+    /// It moves on only while nothing is out, since two periods' channels keep no order.
+    period: u64,
+    /// It has a token out for each of this connection's batches.
+    unsettled: TaskTracker,
+}
+
+impl LinkCache {
+    pub fn get(
+        &mut self,
+        app: &AppState,
+        principal: &Arc<Principal>,
+        upstream: UpstreamId,
+    ) -> Result<&Link, Failure> {
+        Ok(&self.find(app, principal, upstream)?.link)
+    }
+
+    pub fn send(
+        &mut self,
+        app: &AppState,
+        principal: &Arc<Principal>,
+        upstream: UpstreamId,
+        parcels: OutboundMessages,
+        reply: Reply,
+    ) {
+        let batch = |unsettled: &TaskTracker, period| Batch {
+            period,
+            caller: principal.caller.clone(),
+            timeout: principal.snapshot.limits.publish_timeout,
+            unsettled: unsettled.token(),
+            reply,
+            parcels,
+        };
+        match self.find(app, principal, upstream) {
+            Ok(used) => {
+                if used.unsettled.is_empty() {
+                    used.period = used.link.period();
+                }
+                used.link.send(batch(&used.unsettled, used.period));
+            }
+            Err(failure) => batch(&TaskTracker::new(), 0).fail(&failure),
+        }
+    }
+
+    fn find(
+        &mut self,
+        app: &AppState,
+        principal: &Arc<Principal>,
+        upstream: UpstreamId,
+    ) -> Result<&mut Used, Failure> {
+        if self.owner.as_ptr() != Arc::as_ptr(principal) {
+            self.owner = Arc::downgrade(principal);
+            self.earlier.extend(self.links.drain(..).map(|(_, used)| used));
+            self.earlier.retain(|used| !used.unsettled.is_empty());
+        }
+        if let Some(index) = self.links.iter().position(|known| known.0 == upstream) {
+            return Ok(&mut self.links[index].1);
+        }
+        let key = principal.link_key(upstream);
+        let way = [&principal.caller.name, &key.upstream.name, &key.vhost].map(String::clone);
+        let (link, unsettled) = (app.links.get(key)?, TaskTracker::new());
+        let earlier = self.earlier.iter().position(|used| used.way == way);
+        let used = match earlier.map(|index| self.earlier.swap_remove(index)) {
+            None => Used { way, period: link.period(), link, unsettled },
+            Some(earlier) if earlier.link.is_same(&link) => earlier,
+            Some(earlier) => {
+                // The token makes a third link wait for the first too.
+                let token = unsettled.token();
+                let link = link.after(async move {
+                    earlier.unsettled.close();
+                    earlier.unsettled.wait().await;
+                    drop(token);
+                });
+                Used { way, period: link.period(), link, unsettled }
+            }
+        };
+        Ok(&mut self.links.push_mut((upstream, used)).1)
+    }
+}
