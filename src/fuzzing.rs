@@ -1,13 +1,14 @@
 //! What the targets in `fuzz/` run. Each `check` panics when a property fails, and says how far its input got.
 
 pub mod batch;
-pub mod connection;
 pub mod frames;
 pub mod tables;
 #[cfg(test)]
 mod tests;
 
 use serde_json::Value as Json;
+
+pub use crate::simulator::check as connection;
 
 /// Cuts `bytes` into pieces of changing length. The cuts follow from the bytes, so seeds need no preamble.
 fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {

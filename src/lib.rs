@@ -30,6 +30,8 @@ mod panics;
 mod pipeline;
 mod policy;
 mod review;
+#[cfg(any(test, feature = "fuzzing"))]
+mod simulator;
 mod state;
 #[cfg(test)]
 mod testing;

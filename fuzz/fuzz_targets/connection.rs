@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    keyway::fuzzing::connection::check(data);
+    keyway::fuzzing::connection(data);
 });
