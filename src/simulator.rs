@@ -15,6 +15,8 @@ mod http;
 mod network;
 mod pipe;
 mod promises;
+#[cfg(test)]
+mod regressions;
 mod rules;
 mod run;
 mod scenario;

@@ -98,8 +98,15 @@ pub fn scenario(mut choices: Choices<'_>) -> Scenario {
         steps: Vec::new(),
         choices,
     };
-    // So that most steps find the first client connected.
+    // So that most steps find a client connected, and many find it consuming.
     generator.add(Kind::Publish);
+    for service in 0..generator.services.len() {
+        if kinds.contains(&Kind::Consume) && generator.choices.percent(60) {
+            let (queue, no_ack) = (generator.services[service].tenant.jobs(), generator.choices.percent(30));
+            let action = Action::Request(Request::Consume { queue, no_ack });
+            generator.steps.push((0, Step::Amqp { service, channel: 0, action }));
+        }
+    }
     let mut extra_wait = generator.choices.pick(&[0, 200, 200]);
     for _ in 0..4 + generator.choices.below(18) {
         let (first, kind) = (generator.steps.len(), generator.choices.pick(&kinds));
@@ -152,18 +159,18 @@ impl Generator<'_> {
             Kind::Publish if modes[channel] == Mode::Transaction && choices.percent(40) => {
                 Action::Request(if choices.percent(75) { Request::Commit } else { Request::Rollback })
             }
-            Kind::Publish => self.publish(service, None),
+            Kind::Publish => self.publish(service, channel, None),
             Kind::Burst => {
                 for _ in 0..=self.choices.below(7) {
-                    let action = self.publish(service, None);
+                    let action = self.publish(service, channel, None);
                     self.steps.push((0, Step::Amqp { service, channel, action }));
                 }
-                self.publish(service, None)
+                self.publish(service, channel, None)
             }
             Kind::Withhold if choices.percent(25) => Action::NextFrame,
             Kind::Withhold => {
                 let first_frames = choices.pick(&[1, 2, 3, 3]);
-                self.publish(service, Some(first_frames))
+                self.publish(service, channel, Some(first_frames))
             }
             Kind::Consume => match choices.below(10) {
                 0..5 => {
@@ -178,7 +185,14 @@ impl Generator<'_> {
                 }
             },
             Kind::Request => Action::Request(request(tenant, choices)),
-            Kind::UpdateSecret => Action::UpdateSecret,
+            Kind::UpdateSecret => {
+                let step = Step::Amqp { service, channel, action: Action::UpdateSecret };
+                return self.add_amid_publishes(step, service, channel);
+            }
+            Kind::Reload | Kind::Shutdown | Kind::Cut | Kind::Alarm if choices.percent(60) => {
+                let step = self.other_step(kind, service);
+                return self.add_amid_publishes(step, service, channel);
+            }
             Kind::Close if choices.percent(50) => Action::CloseChannel,
             Kind::Close => Action::Close,
             Kind::Death if heartbeat_seconds > 0 && choices.percent(20) => Action::Die(Death::Silence),
@@ -195,8 +209,23 @@ impl Generator<'_> {
         self.steps.push((0, Step::Amqp { service, channel, action }));
     }
 
-    fn publish(&mut self, service: usize, first_frames: Option<usize>) -> Action {
-        let message = self.messages.next(service, self.services[service].tenant, &mut self.choices);
+    /// Adds a step that a client is in the middle of publishing through, as clients are in production.
+    fn add_amid_publishes(&mut self, step: Step, service: usize, channel: usize) {
+        let (first_frames, count) =
+            (self.choices.pick(&[None, None, Some(2), Some(3)]), self.choices.pick(&[0, 0, 2, 6]));
+        let action = self.publish(service, channel, first_frames);
+        self.steps.push((0, Step::Amqp { service, channel, action }));
+        self.steps.push((self.choices.pick(&[0, 2, 20]), step));
+        for _ in 0..count {
+            let action = self.publish(service, channel, None);
+            self.steps.push((self.choices.pick(&[0, 2, 10, 25]), Step::Amqp { service, channel, action }));
+        }
+    }
+
+    fn publish(&mut self, service: usize, channel: usize, first_frames: Option<usize>) -> Action {
+        let Service { tenant, modes, .. } = self.services[service];
+        let stays_home = modes[channel] == Mode::Transaction && self.choices.percent(95);
+        let message = self.messages.next(service, tenant, stays_home, &mut self.choices);
         Action::Publish { message, mandatory: self.choices.percent(self.mandatory_percent), first_frames }
     }
 
@@ -207,7 +236,8 @@ impl Generator<'_> {
             Kind::Http => {
                 let (is_batch, tenant) = (choices.percent(50), self.services[service].tenant);
                 let count = if is_batch { 1 + choices.below(6) } else { 1 };
-                let messages = (0..count).map(|_| self.messages.next(service, tenant, choices)).collect();
+                let messages =
+                    (0..count).map(|_| self.messages.next(service, tenant, false, choices)).collect();
                 return Step::Http { service, is_batch, mandatory: choices.percent(75), messages };
             }
             Kind::Reload => return Step::Reload(choices.pick(&CHANGES)),

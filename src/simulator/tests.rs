@@ -12,16 +12,17 @@ use super::history::Violation;
 use super::run::{Outcome, run};
 use super::trace::Detail;
 
-const USUAL_SEEDS: u64 = 600;
 /// With fewer, a rare part may be missed by chance.
-const SEEDS_TO_REACH_ALL: u64 = USUAL_SEEDS;
+const USUAL_SEEDS: u64 = 1000;
+
 const SEEDS_SHOWN: usize = 8;
 
 const PARTS: &str = "ack, nack, commit, rollback, return, return from a link, link, resend, HTTP single, HTTP batch, \
-    HTTP 200, HTTP unroutable, HTTP 429, HTTP 503, HTTP 504, withheld message, pause for a rate, full budget, \
+    HTTP 200, HTTP unroutable, HTTP 401, HTTP 429,  HTTP 503, HTTP 504, withheld message, pause for a rate, full budget, \
     publish after keyway's close, delivery, get, close-ok, channel error, drain, move, changed secret, \
     revoked password, lost home, dead consumer, withdrawn consumer, reported refusal, update-secret, \
-    warm connection, blocked connection, connection limit, closes that cross at a broker, idle, noise";
+    warm connection, blocked connection, connection limit, closes that cross at a broker, \
+    revoked connection, idle, noise";
 
 fn run_seed(seed: u64, detail: Detail) -> Outcome {
     run(generate::scenario(Choices::of_seed(seed)), detail)
@@ -90,7 +91,7 @@ fn seeds_keep_the_promises_and_reach_every_part() {
     println!("{} seeds from {first} in {:.1?} reached {:?}", totals.runs, started.elapsed(), totals.reached);
     assert!(totals.failures.is_empty(), "{}", totals.describe_failures());
     let missed: Vec<_> = PARTS.split(", ").filter(|part| !totals.reached.contains_key(part)).collect();
-    assert!(totals.runs < SEEDS_TO_REACH_ALL || missed.is_empty(), "no seed reaches {missed:?}");
+    assert!(totals.runs < USUAL_SEEDS || missed.is_empty(), "no seed reaches {missed:?}");
 }
 
 #[test]

@@ -39,8 +39,8 @@ pub struct Connection {
     is_counted: bool,
     hears_blocked: bool,
     is_blocked: bool,
-    /// Why it would not be like a new one to another client.
-    trace_of_client: Option<&'static str>,
+    /// Since when, and why, it would not be like a new one to another client.
+    unclean: Option<(Millis, &'static str)>,
     heartbeat: Millis,
     next_beat: Millis,
     heard_at: Millis,
@@ -56,7 +56,7 @@ impl Connection {
             is_counted: false,
             hears_blocked: false,
             is_blocked: false,
-            trace_of_client: None,
+            unclean: None,
             heartbeat: 0,
             next_beat: NEVER,
             heard_at: 0,
@@ -171,7 +171,8 @@ impl Connection {
     }
 
     fn block(&mut self, cx: &mut Context<'_>) {
-        (self.is_blocked, self.trace_of_client) = (true, Some("it was blocked"));
+        self.is_blocked = true;
+        self.unclean.get_or_insert((cx.now, "it was blocked"));
         cx.history.reach("blocked connection");
         if self.hears_blocked {
             cx.send(0, &amqp!(Connection, connection::Blocked { reason: "low on memory".into() }));
@@ -227,7 +228,7 @@ impl Connection {
                 cx.send(0, &amqp!(Connection, connection::OpenOk {}));
             }
             (State::Open, amqp!(Connection, connection::UpdateSecret { .. })) => {
-                self.trace_of_client = Some("its secret was updated");
+                self.unclean.get_or_insert((cx.now, "its secret was updated"));
                 cx.send(0, &amqp!(Connection, connection::UpdateSecretOk {}));
             }
             _ => {
@@ -267,7 +268,7 @@ impl Connection {
             (_, Some(channel), _) if channel.is_closing => {}
             (_, Some(channel), _) => {
                 if matches!(method, amqp!(Queue, queue::Declare { exclusive: true, .. })) {
-                    self.trace_of_client = Some("it has an exclusive queue");
+                    self.unclean.get_or_insert((cx.now, "it has an exclusive queue"));
                 }
                 return channel.handle(&method, message, cx);
             }
@@ -284,9 +285,9 @@ impl Connection {
         clients.push(client);
         if clients.len() > 1 {
             cx.history.reach("warm connection");
-            if let Some(cause) =
-                self.trace_of_client.or(self.channels.keys().next().map(|_| "it has a channel"))
-            {
+            let opened_at = cx.history.clients.get(client).map_or(0, |client| client.opened_at);
+            let earlier = self.unclean.filter(|unclean| unclean.0 < opened_at).map(|unclean| unclean.1);
+            if let Some(cause) = earlier.or(self.channels.keys().next().map(|_| "it has a channel")) {
                 let text = format!("client {client} was given {}, although {cause}", cx.name);
                 cx.history.fail_unless_noisy(Promise::Invisible, text);
             }

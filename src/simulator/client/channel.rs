@@ -247,7 +247,13 @@ impl Channel {
     }
 
     fn handle_reply(&mut self, (class, method): (u16, u16), cx: &mut Context<'_>) {
-        let Some(awaited) = self.awaited.pop_front_if(|it| (it.id.0, it.id.1 + 1) == (class, method)) else {
+        let is_answered = |it: &Awaited| (it.id.0, it.id.1 + 1) == (class, method);
+        // A client that has shut its side counts as dead, so its last consumes and gets may be left out.
+        let is_left_out = |it: &mut Awaited| matches!(it.id, (60, 20 | 70)) && !is_answered(it);
+        while cx.history.clients[cx.client].death.is_some()
+            && self.awaited.pop_front_if(is_left_out).is_some()
+        {}
+        let Some(awaited) = self.awaited.pop_front_if(|it| is_answered(it)) else {
             let due = self.awaited.front().map(|it| it.id);
             return cx.object(
                 Promise::Invisible,

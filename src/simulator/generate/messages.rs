@@ -12,6 +12,7 @@ pub struct Messages {
     sizes: Vec<usize>,
     has_mistakes: bool,
     has_copies: bool,
+    is_republished: bool,
     twins_percent: usize,
     /// For each service.
     last: Vec<Option<Message>>,
@@ -43,10 +44,26 @@ impl Messages {
             (may_be_large && choices.percent(15)).then_some([9000, 30_000, 30_000]).into_iter().flatten(),
         );
         let (has_copies, twins_percent) = (choices.percent(45), choices.pick(&[0, 10, 50]));
-        Self { exchanges, words, sizes, has_mistakes, has_copies, twins_percent, last: vec![None; services] }
+        Self {
+            exchanges,
+            words,
+            sizes,
+            has_mistakes,
+            has_copies,
+            is_republished: choices.percent(15),
+            twins_percent,
+            last: vec![None; services],
+        }
     }
 
-    pub fn next(&mut self, service: usize, tenant: Tenant, choices: &mut Choices<'_>) -> Message {
+    /// With `stays_home`, its keys lead to no other upstream.
+    pub fn next(
+        &mut self,
+        service: usize,
+        tenant: Tenant,
+        stays_home: bool,
+        choices: &mut Choices<'_>,
+    ) -> Message {
         let mut message = match self.last[service].take().filter(|_| choices.percent(self.twins_percent)) {
             // The brokers get the same address and body again.
             Some(last) if choices.percent(50) => last,
@@ -55,35 +72,48 @@ impl Messages {
                 let is_mistake = self.is_mistake(tenant, choices);
                 let exchange =
                     choices.pick(if is_mistake { &["private", "missing"] } else { &self.exchanges[..] });
-                let key = spell(&self.key(tenant, choices), exchange, choices);
+                let key = spell(&self.key(tenant, stays_home, choices), exchange, choices);
                 let body = vec![choices.pick(b"aab"); choices.pick(&self.sizes)];
                 Message { exchange: exchange.into(), key, body, ..Message::default() }
             }
         };
+        // A twin may keep its `CC`, in another spelling. The rest of its headers are its own.
+        let kept = message.header("CC").cloned().filter(|_| choices.percent(70));
         message.headers.clear();
+        if let Some(Header::Keys(keys)) = &kept {
+            message
+                .headers
+                .push(("CC".into(), Header::Keys(vec![spell(&keys[0], &message.exchange, choices)])));
+        }
+        // With these, keyway adds none of its own, and two spellings of a key reach the broker alike.
+        if self.is_republished {
+            message.headers.push(("x-original-routing-key".into(), Header::Text("first.key".into())));
+            message.headers.push(("x-original-exchange".into(), Header::Text("first".into())));
+        }
         if message.exchange == "by-format" || choices.percent(15) {
             message.headers.push(("format".into(), Header::Text(choices.pick(&["pdf", "zip"]).into())));
         }
-        for (name, chance) in [("CC", 15), ("BCC", 35)] {
+        for (name, chance) in [("CC", if kept.is_some() { 0 } else { 15 }), ("BCC", 35)] {
             if self.has_copies && choices.percent(chance) {
-                let key = spell(&self.key(tenant, choices), &message.exchange, choices);
+                let key = spell(&self.key(tenant, stays_home, choices), &message.exchange, choices);
                 message.headers.push((name.into(), Header::Keys(vec![key])));
             }
         }
         let is_impostor = tenant == Tenant::Acme && self.is_mistake(tenant, choices);
         message.user_id = (is_impostor || choices.percent(5))
             .then(|| if is_impostor { "ops" } else { tenant.name() }.into());
-        message
+        self.last[service].insert(message).clone()
     }
 
     fn is_mistake(&self, tenant: Tenant, choices: &mut Choices<'_>) -> bool {
         (self.has_mistakes || tenant == Tenant::Trial) && choices.percent(4)
     }
 
-    fn key(&self, tenant: Tenant, choices: &mut Choices<'_>) -> String {
+    fn key(&self, tenant: Tenant, stays_home: bool, choices: &mut Choices<'_>) -> String {
         let mut words = vec![if self.is_mistake(tenant, choices) { "other" } else { tenant.name() }];
         words.extend(choices.percent(8).then_some("old"));
         words.extend(self.words.iter().filter(|word| choices.percent(word.1)).map(|word| word.0));
+        words.retain(|word| !(stays_home && ["far", "mirror", "void"].contains(word)));
         words.join(".")
     }
 }

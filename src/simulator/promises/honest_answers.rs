@@ -72,10 +72,10 @@ fn check_answer(history: &History, publish: &Publish) -> Result<(), &'static str
         ),
         Answer::Status(504) => Ok(()),
         Answer::Status(_) => {
-            let has_arrived = publish.required().any(|it| publish.arrivals_at(it).next().is_some());
+            let is_queued = publish.required().any(|it| publish.arrivals_at(it).any(|it| it.is_routed));
             require(
-                !has_arrived || causes::is_rejected(publish),
-                "a broker has a message whose status says that none has",
+                !is_queued || causes::is_rejected(publish),
+                "a queue has a message whose status says that none has",
             )
         }
     }

@@ -48,14 +48,14 @@ fn is_owed(history: &History, publish: &Publish) -> bool {
     is_taken && history.arrived_at(publish) < last_moment && !causes::has_lost_home(history, channel.client)
 }
 
-/// RabbitMQ too drops what follows a channel error.
+/// RabbitMQ too drops what follows a channel error. A publish that waits can be refused by any later rules.
 fn follows_refusal(history: &History, publish: &Publish) -> bool {
     let channel = &history.channels[publish.channel];
-    let time = channel.error.as_ref().map_or(NEVER, |error| error.sent_at);
+
     let mut publishes =
         history.publishes.iter().filter(|it| it.channel == publish.channel && it.start <= publish.start);
     let mut requests = channel.requests.iter().filter(|it| it.position < publish.start && !it.is_answered);
-    publishes.any(|it| !causes::refusals(history, it, time).is_empty())
-        || requests.any(|it| causes::is_forbidden(history, channel, it, time))
+    publishes.any(|it| !causes::refusals(history, it, NEVER).is_empty())
+        || requests.any(|it| causes::is_forbidden(history, channel, it, NEVER))
         || !causes::broker_errors(history, channel).is_empty()
 }

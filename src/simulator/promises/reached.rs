@@ -39,6 +39,13 @@ pub fn note_parts_reached(history: &mut History) {
         ("resend", any(&is_resent)),
         ("HTTP 200", answered(Answer::Confirmed { is_routed: true })),
         ("HTTP unroutable", answered(Answer::Confirmed { is_routed: false })),
+        ("HTTP 401", answered(Answer::Status(401))),
+        (
+            "revoked connection",
+            past.clients
+                .iter()
+                .any(|it| it.opened_at != NEVER && it.error.as_ref().is_some_and(|it| it.code == 403)),
+        ),
         ("HTTP 429", answered(Answer::Status(429))),
         ("HTTP 503", answered(Answer::Status(503))),
         ("HTTP 504", answered(Answer::Status(504))),
