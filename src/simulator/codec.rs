@@ -169,6 +169,8 @@ pub enum Unreadable {
 /// Turns bytes into commands, and insists that a message's frames come in order.
 #[derive(Default)]
 pub struct Decoder {
+    /// A broker expects content after no other method.
+    only_publishes_have_content: bool,
     buffer: Vec<u8>,
     start: usize,
     /// How many bytes have been decoded in all.
@@ -178,6 +180,10 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    pub fn for_broker() -> Self {
+        Self { only_publishes_have_content: true, ..Self::default() }
+    }
+
     pub fn push(&mut self, bytes: &[u8]) {
         self.buffer.drain(..std::mem::take(&mut self.start));
         self.buffer.extend_from_slice(bytes);
@@ -206,7 +212,8 @@ impl Decoder {
             (Kind::Heartbeat, _) if channel == 0 => {}
             (Kind::Method, None) => {
                 let method = method::decode(payload)?;
-                let Some(message) = address_of(&method) else {
+                let may_have_content = !self.only_publishes_have_content || id_of(&method) == (60, 40);
+                let Some(message) = address_of(&method).filter(|_| may_have_content) else {
                     return Ok(Some(Some(Command { channel, method, message: None })));
                 };
                 self.unfinished.insert(channel, (method, message, None));

@@ -68,8 +68,14 @@ impl Caller {
             self.handle_reply(history, now);
         }
         if end.is_some() {
-            if self.answered < self.publishes.len() {
-                history.clients[self.record].dropped_at = now;
+            let (answered, rest) = self.publishes.split_at(self.answered);
+            match answered.last().and_then(|&id| history.publishes[id].answer) {
+                _ if rest.is_empty() => {}
+                // The last result of a batch that cannot go on stands for all later lines.
+                last @ Some((_, Answer::Status(503))) => {
+                    rest.iter().for_each(|&id| history.publishes[id].answer = last)
+                }
+                _ => history.clients[self.record].dropped_at = now,
             }
             self.socket.close(End::Close, now);
             self.is_over = true;

@@ -169,7 +169,7 @@ fn what_is_written_while_the_close_is_on_its_way_arrives() {
     for mode in [Mode::Plain, Mode::Confirm] {
         for cause in [Step::Shutdown, Step::Reload(Change::Home), Step::Reload(Change::UpstreamUser)] {
             let script = script(Tenant::Acme, mode).step(cause);
-            let script = (0..15).fold(script, |script, _| script.publish("plain", "acme.kept").wait(LATENCY));
+            let script = (0..25).fold(script, |script, _| script.publish("plain", "acme.kept").wait(3));
             script.reaches(&["publish after keyway's close"]);
         }
     }

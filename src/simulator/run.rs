@@ -66,7 +66,8 @@ async fn settle(world: &mut World) {
     world.run_until(PATIENCE, |world| world.clients.iter().all(|client| !client.1.is_in_handshake())).await;
     let history = &world.history;
     let deaths = history.clients.iter().filter_map(|client| Some(client.death?.0));
-    let last_end = deaths.chain(history.rules.iter().skip(1).map(|rules| rules.0)).max();
+    let last_end =
+        deaths.chain(history.rules.iter().skip(1).map(|rules| rules.0)).chain(history.shutdown_at).max();
     let until = last_end.map_or(0, |time| time + OBSERVATION).max(world.calm_at);
     world.run_for(until.saturating_sub(clock::now())).await;
     note!("SETTLING");
@@ -128,6 +129,8 @@ async fn stop(world: &mut World) {
     }
     world.shut_down(false);
     world.run_until(2 * DRAIN_TIMEOUT, |world| world.history.exit_at.is_some()).await;
+    // keyway drops its probes in the order of a hash map, which is not the same each time.
+    trace::stop_if_exact();
     world.app = None;
     let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
     let open = |world: &World| world.history.connections.iter().filter(|it| it.ended_at == NEVER).count();

@@ -1,12 +1,13 @@
 //! What a run writes down: a line for each event if that is asked for, and every panic.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt::{Arguments, Write};
 use std::sync::Once;
 
 use super::clock;
 
 thread_local! {
+static DETAIL: Cell<Detail> = const { Cell::new(Detail::Nothing) };
     static LINES: RefCell<Option<String>> = const { RefCell::new(None) };
     static PANICS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
 }
@@ -20,8 +21,6 @@ pub enum Detail {
     Exact,
 }
 
-thread_local!(static DETAIL: std::cell::Cell<Detail> = const { std::cell::Cell::new(Detail::Nothing) });
-
 /// Like `format!`, but the arguments are not evaluated unless the run is traced.
 macro_rules! note {
     ($($arguments:tt)*) => {
@@ -34,6 +33,12 @@ pub(super) use note;
 
 pub fn detail() -> Detail {
     DETAIL.get()
+}
+
+pub fn stop_if_exact() {
+    if detail() == Detail::Exact {
+        DETAIL.set(Detail::Nothing);
+    }
 }
 
 pub fn write(line: Arguments<'_>) {

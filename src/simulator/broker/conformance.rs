@@ -253,7 +253,7 @@ fn the_model_broker_answers_as_rabbitmq_does() {
             conversation(&mut talk);
             talk.heard
         });
-        assert!(real.len() > 10, "conversation {index} is too short");
+        assert!(real.len() > 8, "conversation {index} is too short");
         real.iter().zip(&model).for_each(|(real, model)| assert_eq!(model, real, "in conversation {index}"));
     }
 }

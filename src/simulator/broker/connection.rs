@@ -52,7 +52,7 @@ impl Connection {
             socket,
             state: State::Connected,
             channels: BTreeMap::new(),
-            decoder: Decoder::default(),
+            decoder: Decoder::for_broker(),
             is_counted: false,
             hears_blocked: false,
             is_blocked: false,
