@@ -1,20 +1,18 @@
-//! The way to the brokers: dialing, shared links, and keeping track of what is unconfirmed.
+//! The brokers' side.
 //!
-//! A [`Batch`] of [`OutboundMessage`]s goes to a [`Link`], which sends each on one of its [`lanes`] and gives an
-//! [`Confirm`] for it. Home connections use only [`dial`], [`pool`] and [`InFlight`].
+//! A message reaches a broker over its client's own [`home`] connection, or over a shared [`link`]. Both are made of
+//! [`channel`]s, the one machine for publishes, fences, returns and confirms.
 
 mod budget;
-mod delivery;
+pub mod channel;
 pub mod dial;
 mod endpoint_health;
-mod fingerprint;
-mod in_flight;
-mod lanes;
-mod link;
+mod failure;
+pub mod home;
+pub mod link;
 pub mod pool;
 mod probe;
 mod probe_signal;
-mod receipts;
 mod shared;
 mod shares;
 mod stdout;
@@ -22,13 +20,8 @@ mod tag_map;
 mod topology;
 
 pub use budget::{Budget, Permit};
-pub use delivery::{
-    Batch, Confirm, Confirms, Failure, LinkBroke, OutboundMessage, OutboundMessages, PublishId, Reply,
-};
 pub use endpoint_health::EndpointHealth;
-pub use fingerprint::{Fingerprint, Origin, Precision};
-pub use in_flight::{InFlight, Returned};
-pub use link::{Link, LinkKey, Links};
+pub use failure::{BrokerError, CloseKind, Failure};
 pub use probe::Probes;
 pub use probe_signal::{ProbeSignal, ProbeSignals};
 pub use shared::Backends;

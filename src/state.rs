@@ -10,10 +10,11 @@ use tokio::sync::futures::Notified;
 use tokio_util::task::TaskTracker;
 
 use crate::auth::Throttle;
-use crate::backend::{Backends, Budget, Links, Probes};
+use crate::backend::link::Links;
+use crate::backend::{Backends, Budget, Probes};
 use crate::metrics::Metrics;
 use crate::net::Network;
-use crate::pipeline::Rates;
+use crate::pipeline::Pipeline;
 use crate::policy::Snapshot;
 
 // The stages, in the order they are passed.
@@ -35,9 +36,9 @@ pub struct AppState {
     changes: Notify,
     pub metrics: Arc<Metrics>,
     pub links: Arc<Links>,
-    pub rates: Arc<Rates>,
+    pub pipeline: Pipeline,
     pub throttle: Throttle,
-    pub probes: Probes,
+    pub probes: Arc<Probes>,
     pub backends: Arc<Backends>,
     pub budget: Arc<Budget>,
     /// For reading past a pause, to see whether a consumer's socket has closed.
@@ -50,17 +51,17 @@ impl AppState {
         let budget = Budget::new(snapshot.limits.max_buffered_bytes.get());
         let backends = Backends::new(metrics.clone(), budget.clone(), network);
         backends.topologies.replace(&snapshot);
-        let probes = Probes::new(backends.clone());
+        let probes = Arc::new(Probes::new(backends.clone()));
         probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
         Arc::new(Self {
             rules: ArcSwap::from_pointee(snapshot),
             stage: AtomicU8::new(SERVING),
             changes: Notify::new(),
             links: Links::new(backends.clone()),
+            pipeline: Pipeline::new(metrics.clone(), budget.clone(), backends.clone(), probes.clone()),
             backends,
             budget,
             read_ahead: Budget::new(READ_AHEAD_BYTES),
-            rates: Arc::default(),
             throttle: Throttle::default(),
             probes,
             metrics,

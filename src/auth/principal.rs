@@ -1,12 +1,12 @@
 //! A client that has logged in, and the logins that keyway uses on its behalf.
 
 use std::net::IpAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::token::Token;
-use crate::backend::{Budget, LinkKey, Share, Shares};
+use crate::backend::link::LinkKey;
 use crate::config::Upstream;
-use crate::policy::{Caller, Decision, Delivery, Refusal, Scratch, Snapshot, UnusableName, UpstreamId};
+use crate::policy::{Caller, Decision, Refusal, Scratch, Snapshot, UnusableName, UpstreamId};
 use crate::wire::address::Address;
 use crate::wire::content::ContentHeader;
 use crate::wire::handshake::Login;
@@ -20,8 +20,6 @@ pub struct Principal {
     /// What the client asked for, if it did.
     vhost: Option<String>,
     peer: IpAddr,
-    /// By upstream.
-    shares: OnceLock<Box<[Arc<Share>]>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,7 +63,7 @@ impl Principal {
     }
 
     fn new(snapshot: Arc<Snapshot>, caller: Arc<Caller>, login: Login, peer: IpAddr) -> Self {
-        Self { snapshot, caller, login, vhost: None, peer, shares: OnceLock::new() }
+        Self { snapshot, caller, login, vhost: None, peer }
     }
 
     pub fn in_vhost(self, vhost: Option<String>) -> Result<Self, LoginError> {
@@ -142,16 +140,6 @@ impl Principal {
         let is_meant = |asked: &&String| *asked != "/" || !self.borrows_logins() || lists_root();
         let asked = self.vhost.as_ref().filter(|_| upstream == self.caller.home).filter(is_meant);
         asked.unwrap_or(&self.snapshot.upstream(upstream).vhost)
-    }
-
-    /// The share of the budget that a delivery over a link has to wait for, if that is used up.
-    #[inline]
-    pub fn full_share(&self, shares: &Shares, delivery: &Delivery) -> Option<&Arc<Budget>> {
-        let all = || self.snapshot.upstreams().map(|(_, upstream)| shares.of(&upstream.name)).collect();
-        let all = self.shares.get_or_init(all);
-        // A sole upstream has nobody to leave room for.
-        let is_bounded = all.len() > 1 && !delivery.is_optional;
-        Some(&all[delivery.upstream.index()].required).filter(|share| is_bounded && !share.has_room())
     }
 
     pub fn link_key(&self, upstream: UpstreamId) -> LinkKey {

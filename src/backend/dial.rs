@@ -60,6 +60,7 @@ pub struct Dial<'a> {
     is_barred: bool,
     properties: FieldTable,
     probe_signal: Arc<ProbeSignal>,
+    reports_trouble: bool,
     /// The refusal of a node that has all the connections that it takes.
     full: Option<Close>,
 }
@@ -98,8 +99,14 @@ impl<'a> Dial<'a> {
             is_barred,
             properties,
             probe_signal: backends.probe_signals.of(upstream),
+            reports_trouble: true,
             full: None,
         }
+    }
+
+    /// For the probe itself. Any other dial that reaches no node wakes the probe.
+    pub(super) fn quietly(self) -> Self {
+        Self { reports_trouble: false, ..self }
     }
 
     /// The client properties of a connection of keyway's own.
@@ -124,7 +131,13 @@ impl<'a> Dial<'a> {
                 Err(error) => self.pass_over(error)?,
             }
         }
-        Err(self.full.take().map_or_else(|| self.nodes.failure(), DialError::Full))
+        if let Some(close) = self.full.take() {
+            return Err(DialError::Full(close));
+        }
+        if self.reports_trouble {
+            self.probe_signal.report_trouble();
+        }
+        Err(self.nodes.failure())
     }
 
     /// Takes the limits that the broker offers.

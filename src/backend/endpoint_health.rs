@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// After this, one dial gives it its turn again.
-const SUSPICION: Duration = Duration::from_secs(30);
+/// How long it is tried last. Then one dial tries it in its usual place again.
+const DEMOTED_FOR: Duration = Duration::from_secs(30);
 /// By then the rules or the name no longer lead to it.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 
@@ -19,10 +19,10 @@ pub struct EndpointHealth(Mutex<HashMap<String, Instant>>);
 
 impl EndpointHealth {
     pub fn put_last<T: Display>(&self, places: impl IntoIterator<Item = T>, now: Instant) -> Vec<T> {
-        let mut endpoint_health = self.0.lock();
+        let mut failed = self.0.lock();
         let is_trusted = |place: &T| {
-            let Some(since) = endpoint_health.get_mut(&place.to_string()) else { return true };
-            let is_due = now - *since >= SUSPICION;
+            let Some(since) = failed.get_mut(&place.to_string()) else { return true };
+            let is_due = now - *since >= DEMOTED_FOR;
             if is_due {
                 *since = now;
             }
@@ -34,9 +34,9 @@ impl EndpointHealth {
     }
 
     pub fn add(&self, place: impl Display, now: Instant) {
-        let mut endpoint_health = self.0.lock();
-        endpoint_health.retain(|_, since| now - *since < FORGOTTEN_AFTER);
-        endpoint_health.insert(place.to_string(), now);
+        let mut failed = self.0.lock();
+        failed.retain(|_, since| now - *since < FORGOTTEN_AFTER);
+        failed.insert(place.to_string(), now);
     }
 
     pub fn clear(&self, place: impl Display) {
@@ -49,12 +49,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_suspect_goes_last_until_one_dial_has_tried_it_again() {
-        let (endpoint_health, start) = (EndpointHealth::default(), Instant::now());
-        let order = |now| endpoint_health.put_last(["a", "b", "c"], now).concat();
-        endpoint_health.add("a", start);
-        assert_eq!([order(start), order(start + SUSPICION), order(start + SUSPICION)], ["bca", "abc", "bca"]);
-        endpoint_health.clear("a");
-        assert_eq!(order(start + SUSPICION), "abc");
+    fn one_that_failed_goes_last_until_one_dial_has_tried_it_again() {
+        let (failed, start) = (EndpointHealth::default(), Instant::now());
+        let order = |now| failed.put_last(["a", "b", "c"], now).concat();
+        failed.add("a", start);
+        assert_eq!(
+            [order(start), order(start + DEMOTED_FOR), order(start + DEMOTED_FOR)],
+            ["bca", "abc", "bca"]
+        );
+        failed.clear("a");
+        assert_eq!(order(start + DEMOTED_FOR), "abc");
     }
 }

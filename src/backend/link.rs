@@ -2,7 +2,11 @@
 //!
 //! Publishers get a [`Link`] from the [`registry`]. Behind it, a [`task`] owns the socket.
 
+mod batch;
+mod channel;
+mod channels;
 mod login;
+mod pending;
 mod registry;
 mod task;
 
@@ -15,11 +19,13 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::dial::Dial;
-use super::{Backends, Batch, Failure, LOGIN_LIFETIME, OutboundMessage, Permit, Share};
+use super::{Backends, Failure, LOGIN_LIFETIME, Permit, Share};
 use crate::config::Upstream;
 use crate::metrics::{Delivered, UpstreamMetrics};
 use crate::wire::handshake::Login;
+use task::Task;
 
+pub use batch::{Batch, Confirm, Confirms, LinkBroke, OutboundMessage, OutboundMessages, PublishId, Reply};
 pub use registry::Links;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -47,9 +53,9 @@ enum Request {
 /// A handle. The link lives while there is one, but holds a connection only while it is used.
 #[derive(Clone)]
 pub struct Link {
-    /// OutboundMessages are bounded by their charges on the budget, and verifications by the open requests.
+    /// Messages are bounded by their permits on the budget, and verifications by the requests that wait for them.
     requests: mpsc::UnboundedSender<Request>,
-    state: Arc<State>,
+    status: Arc<Status>,
     share: Arc<Share>,
     metrics: Arc<UpstreamMetrics>,
     /// When it was made, if a client brought its login.
@@ -58,23 +64,41 @@ pub struct Link {
     held: Option<Arc<Mutex<Option<Vec<Request>>>>>,
 }
 
+/// What a link's task and the rest of keyway tell each other.
 #[derive(Default)]
-struct State {
+struct Status {
     /// While it is connected: until when its login can be relied on.
     verified_until: Mutex<Option<Instant>>,
     /// Whether it has a connection and nothing to send.
     is_spare: AtomicBool,
-    /// The broker has no room for another's connection, so a spare one closes.
+    /// The broker is at a limit on connections and a client needs one, so a spare link closes.
     must_make_room: AtomicBool,
-    /// The rules no longer have its upstream as it was, so it closes once its parcels are settled.
+    /// The rules no longer have its upstream as it was, so it closes once its messages are settled.
     is_outdated: AtomicBool,
 }
 
 impl Link {
+    /// Starts the link if `links` has none for `key`. It dials only once it is used.
+    pub fn get(links: &Arc<Links>, key: LinkKey) -> Result<Self, Failure> {
+        links.get_or_insert(key, |key| {
+            let (sender, requests) = mpsc::unbounded_channel();
+            let link = Self {
+                requests: sender,
+                status: Arc::default(),
+                share: links.backends.shares.of(&key.upstream.name),
+                metrics: links.backends.metrics.health.upstream(&key.upstream.name),
+                foreign_since: key.is_foreign.then(Instant::now),
+                held: None,
+            };
+            links.tasks.spawn(Task::new(links.clone(), key.clone(), &link, requests).run());
+            link
+        })
+    }
+
     pub fn send(&self, mut batch: Batch) {
-        let is_dropped = |parcel: &mut Box<OutboundMessage>| match parcel.is_optional {
+        let is_dropped = |copy: &mut Box<OutboundMessage>| match copy.is_optional {
             true if self.share.optional.has_room() => {
-                parcel.permit = self.share.optional.acquire(parcel.message.size()).into();
+                copy.permit = self.share.optional.acquire(copy.message.size()).into();
                 false
             }
             true => {
@@ -84,11 +108,13 @@ impl Link {
             false => false,
         };
         batch.fail_some(|| Failure::Unavailable("the buffer for optional copies is full".into()), is_dropped);
-        if batch.parcels.is_empty() {
+        if batch.messages.is_empty() {
             return;
         }
-        let share =
-            self.share.required.acquire(batch.parcels.iter().map(|parcel| parcel.share_of_budget()).sum());
+        let share = self
+            .share
+            .required
+            .acquire(batch.messages.iter().map(|outbound| outbound.share_of_budget()).sum());
         let request = Request::Deliver(batch, share);
         match self.held.as_ref().map(|held| held.lock()).as_deref_mut() {
             Some(Some(held)) => held.push(request),
@@ -98,7 +124,7 @@ impl Link {
 
     fn pass_on(&self, request: Request) {
         if let Err(SendError(Request::Deliver(batch, _))) = self.requests.send(request) {
-            batch.fail(&shutting_down());
+            batch.fail(&Failure::shutting_down());
         }
     }
 
@@ -122,22 +148,18 @@ impl Link {
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.state, &other.state)
+        Arc::ptr_eq(&self.status, &other.status)
     }
 
     /// Whether the broker accepts the link's login.
     pub async fn verify(&self) -> Result<(), Failure> {
-        if self.state.verified_until.lock().is_some_and(|until| Instant::now() < until) {
+        if self.status.verified_until.lock().is_some_and(|until| Instant::now() < until) {
             return Ok(());
         }
         let (sender, verdict) = oneshot::channel();
         drop(self.requests.send(Request::Verify(sender)));
-        verdict.await.unwrap_or_else(|_| Err(shutting_down()))
+        verdict.await.unwrap_or_else(|_| Err(Failure::shutting_down()))
     }
-}
-
-fn shutting_down() -> Failure {
-    Failure::Unavailable("keyway is shutting down".into())
 }
 
 #[cfg(test)]
@@ -146,7 +168,7 @@ mod tests {
     use tokio_util::task::TaskTracker;
 
     use super::*;
-    use crate::backend::{Budget, Confirm, OutboundMessages, PublishId, Reply};
+    use crate::backend::Budget;
     use crate::metrics::Metrics;
     use crate::net::{Socket, accept};
     use crate::testing::{compile, header_with, panicking_once_at};
@@ -173,27 +195,26 @@ mod tests {
         let caller = rules.caller("acme").unwrap().unwrap();
         let (upstream, login) = (rules.upstream(caller.home).clone(), Login::new(b"acme", b"").unwrap());
         let key = LinkKey { upstream, login, vhost: "/".into(), is_foreign: true, is_remote: false };
-        let link = Links::new(Backends::new(Metrics::new(), budget.clone(), Arc::new(crate::net::Tcp)))
-            .get(key)
-            .unwrap();
+        let links = Links::new(Backends::new(Metrics::new(), budget.clone(), Arc::new(crate::net::Tcp)));
+        let link = Link::get(&links, key).unwrap();
         let (sender, mut news) = mpsc::unbounded_channel();
         let send = || {
             let head = Head::new(Address { exchange: b"e", key: b"k" }, &header_with(&serde_json::json!({})));
-            let parcels = OutboundMessages::from([Box::new(OutboundMessage {
+            let messages = OutboundMessages::from([Box::new(OutboundMessage {
                 message: Message { head, body: "".into() },
-                on_return: None,
+                precision: None,
                 has_unchecked_user: false,
                 is_optional: false,
                 publish_id: Some(PublishId::default()),
                 permit: budget.acquire(0).into(),
             })]);
-            let (reply, unsettled) = (Reply::stream(sender.clone(), &parcels), TaskTracker::new().token());
+            let (reply, unsettled) = (Reply::stream(sender.clone(), &messages), TaskTracker::new().token());
             link.send(Batch {
                 caller: caller.clone(),
                 period: 0,
                 timeout: rules.limits.publish_timeout,
                 reply,
-                parcels,
+                messages,
                 unsettled,
             });
         };

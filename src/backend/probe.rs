@@ -127,7 +127,8 @@ impl Probe {
     }
 
     async fn connect(&self, login: &Login) -> Result<Socket, DialError> {
-        let mut dial = Dial::new(&self.upstream, &self.backends, login, Dial::properties_for("probe"), false);
+        let mut dial =
+            Dial::new(&self.upstream, &self.backends, login, Dial::properties_for("probe"), false).quietly();
         let node = dial.log_in().await?;
         self.status.lock().server_properties = Some(node.server_properties().clone());
         let make_room = || self.backends.pool.make_room(&self.upstream.name);

@@ -67,6 +67,10 @@ impl<T> TagMap<T> {
         self.slot(tag)?.as_mut()
     }
 
+    pub fn contains(&self, tag: u64) -> bool {
+        self.entries.get(self.position(tag)).is_some_and(|entry| entry.0 == tag && entry.1.is_some())
+    }
+
     /// The open entries whose tags are above `tag`.
     pub fn after(&self, tag: u64) -> impl Iterator<Item = (u64, &T)> {
         self.entries.range(self.position(tag + 1)..).filter_map(|(tag, value)| Some((*tag, value.as_ref()?)))
@@ -105,6 +109,7 @@ impl<T> TagMap<T> {
     #[inline(always)]
     fn take_oldest(&mut self) -> Option<T> {
         let (_, value) = self.entries.pop_front()?;
+        debug_assert!(value.is_some(), "the first entry is always open");
         self.open -= 1;
         if self.entries.len() > self.open {
             self.skip_settled();

@@ -80,7 +80,7 @@ impl Topologies {
     pub async fn ensure(&self, upstream: &str) {
         let Some(declarer) = self.get(upstream) else { return };
         let mut failed_at = declarer.turn.lock().await;
-        // The flag is set first, so that a doubt which comes meanwhile is not lost.
+        // The flag is set first, so that an `invalidate` meanwhile is not lost.
         if failed_at.is_some_and(|failed_at| failed_at.elapsed() < RETRY_PAUSE)
             || declarer.is_done.swap(true, SeqCst)
         {
@@ -95,7 +95,7 @@ impl Topologies {
             Ok(()) => std::mem::forget(undone),
             Err(cause) => {
                 *failed_at = Some(Instant::now());
-                report("anything", &cause);
+                report("anything", &cause.to_string());
             }
         }
     }

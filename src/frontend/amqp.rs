@@ -1,34 +1,38 @@
 //! The AMQP listener. Each client gets a connection of its own to its home broker.
 //!
 //! [`handshake`] opens both connections. The [`relay`] then owns the two sockets and feeds their bytes to a
-//! [`session`], which passes each frame to its [`channel`].
+//! [`connection`], which passes each frame to its [`channel`].
 
 mod channel;
-mod closing;
-pub mod context;
-pub mod drain;
-mod generated_queues;
+mod channels;
+mod close;
+mod connection;
+mod context;
+mod drain;
 mod handshake;
-mod ledger;
 mod relay;
-pub mod session;
-mod trial;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::net::Stream;
-use crate::net::{HandshakeError, Socket};
+use tracing::Instrument;
+
+use crate::metrics::Protocol;
+use crate::net::{HandshakeError, Socket, Stream};
 use crate::state::AppState;
 use crate::wire::method::Code;
 use relay::Relay;
 
 /// Serves one client until its connection and the one to its broker are both closed.
 pub async fn serve(app: Arc<AppState>, stream: Stream, peer: SocketAddr) {
-    // Each step is boxed, so that an open connection takes no memory for the handshake's state or the closing's.
-    let Some(mut relay) = Box::pin(open(app, stream, peer)).await else { return };
-    relay.run().await;
-    Box::pin(relay.finish()).await;
+    let serve = async {
+        // Each step is boxed, so that an open connection takes no memory for the handshake's state or the closing's.
+        let Some(mut relay) = Box::pin(open(app, stream, peer)).await else { return };
+        relay.run().await;
+        Box::pin(relay.finish()).await;
+        tracing::debug!(to = "Closed", "client connection");
+    };
+    serve.instrument(super::connection_span(Protocol::Amqp, peer)).await;
 }
 
 async fn open(app: Arc<AppState>, stream: Stream, peer: SocketAddr) -> Option<Box<Relay>> {

@@ -21,7 +21,9 @@ use http_body_util::Either;
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use parking_lot::Mutex;
+use tracing::Instrument;
 
+use crate::metrics::Protocol;
 use crate::net::Stream;
 use crate::state::AppState;
 use authentication::Remembered;
@@ -43,7 +45,8 @@ struct Connection {
 
 pub async fn serve(app: Arc<AppState>, stream: Stream, peer: SocketAddr) {
     let connection = Arc::new(Connection { app: app.clone(), peer: peer.ip(), remembered: Mutex::default() });
-    server::serve(stream, move |request| route(connection.clone(), request), app.closing()).await;
+    let serve = server::serve(stream, move |request| route(connection.clone(), request), app.closing());
+    serve.instrument(super::connection_span(Protocol::Http, peer)).await;
 }
 
 async fn route(connection: Arc<Connection>, request: Request<Incoming>) -> Response {

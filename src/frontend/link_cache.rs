@@ -1,14 +1,15 @@
 //! The links that one connection has used, so that finding one again takes no lock.
 //!
 //! A new secret or a reload can give the connection another link to the same broker. What it sends then
-//! waits until its parcels on the old one are settled, so that none is overtaken.
+//! waits until its messages on the old one are settled, so that none is overtaken.
 
 use std::sync::{Arc, Weak};
 
 use tokio_util::task::TaskTracker;
 
 use crate::auth::Principal;
-use crate::backend::{Batch, Failure, Link, OutboundMessages, Reply};
+use crate::backend::Failure;
+use crate::backend::link::{Batch, Link, OutboundMessages, Reply};
 use crate::policy::UpstreamId;
 use crate::state::AppState;
 
@@ -17,7 +18,7 @@ pub struct LinkCache {
     /// Whom the links are for. It is weak so as not to keep old rules alive.
     owner: Weak<Principal>,
     links: Vec<(UpstreamId, Used)>,
-    /// Those of earlier owners that still had parcels out.
+    /// Those of earlier owners that still had messages out.
     earlier: Vec<Used>,
 }
 
@@ -46,7 +47,7 @@ impl LinkCache {
         app: &AppState,
         principal: &Arc<Principal>,
         upstream: UpstreamId,
-        parcels: OutboundMessages,
+        messages: OutboundMessages,
         reply: Reply,
     ) {
         let batch = |unsettled: &TaskTracker, period| Batch {
@@ -55,7 +56,7 @@ impl LinkCache {
             timeout: principal.snapshot.limits.publish_timeout,
             unsettled: unsettled.token(),
             reply,
-            parcels,
+            messages,
         };
         match self.find(app, principal, upstream) {
             Ok(used) => {
@@ -84,7 +85,7 @@ impl LinkCache {
         }
         let key = principal.link_key(upstream);
         let way = [&principal.caller.name, &key.upstream.name, &key.vhost].map(String::clone);
-        let (link, unsettled) = (app.links.get(key)?, TaskTracker::new());
+        let (link, unsettled) = (Link::get(&app.links, key)?, TaskTracker::new());
         let earlier = self.earlier.iter().position(|used| used.way == way);
         let used = match earlier.map(|index| self.earlier.swap_remove(index)) {
             None => Used { way, period: link.period(), link, unsettled },

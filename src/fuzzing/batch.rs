@@ -47,7 +47,7 @@ fn check_line(line: &[u8]) -> bool {
     let message = match parse_line(line) {
         Ok(message) => message,
         Err(problem) => {
-            assert_eq!(problem.status, 400);
+            assert_eq!(problem.kind.status_and_code().0, 400);
             assert!((1..=MAX_DETAIL).contains(&problem.detail.len()));
             return false;
         }

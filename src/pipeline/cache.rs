@@ -1,4 +1,4 @@
-//! Deciding and counting a publish, with a memo for the addresses that keep coming back.
+//! The decisions for the addresses that keep coming back, each with the series that count it.
 
 use std::hash::{BuildHasher, Hasher};
 
@@ -6,19 +6,17 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 
+use super::decided::Decided;
 use crate::auth::Principal;
-use crate::backend::Fingerprint;
-use crate::key;
-use crate::metrics::tap::TapEvent;
-use crate::metrics::{MetricHandle, Metrics, Protocol, Publisher, Recorder, Series};
-use crate::policy::explain::Outcome;
-use crate::policy::{Decision, Refusal, Scratch};
+use crate::backend::channel::Fingerprint;
+use crate::metrics::{Metrics, Protocol, Publisher, Recorder, Series};
+use crate::policy::{Decision, Scratch};
 use crate::wire::address::{Address, WireAddress};
 use crate::wire::content::ContentHeader;
 
-/// No client can make the memo larger than this.
+/// No client can make the cache larger than this.
 const MAX_ENTRIES: usize = 4096;
-/// A full memo starts afresh after so many misses. Until then, keys that never repeat cost it nothing.
+/// A full cache starts afresh after so many misses. Until then, keys that never repeat cost it nothing.
 const MISSES_BEFORE_RESET: u32 = 1 << 16;
 /// A decision with more deliveries is not worth its memory.
 const MOST_REMEMBERED_DELIVERIES: usize = 8;
@@ -57,7 +55,7 @@ struct Entry {
     hash: u64,
 }
 
-/// What the memo has for an address. It holds until the judge is next changed.
+/// What the cache has for an address. It is valid until the cache is next changed.
 #[derive(Clone, Copy)]
 pub struct Lookup<'a> {
     address: Address<'a>,
@@ -68,17 +66,6 @@ pub struct Lookup<'a> {
     /// Of the entry with that hash.
     place: Option<usize>,
     is_hit: bool,
-}
-
-/// A decision that has not been counted yet.
-pub struct Verdict<'a> {
-    pub decision: &'a Decision,
-    /// Of the first delivery's address.
-    pub fingerprint: Fingerprint,
-    series: &'a Series,
-    recorder: &'a mut Recorder,
-    address: Address<'a>,
-    is_tapped: bool,
 }
 
 impl DecisionCache {
@@ -130,16 +117,16 @@ impl DecisionCache {
         principal: &Principal,
         metrics: &Metrics,
         header: &ContentHeader<'_>,
-    ) -> Verdict<'a> {
+    ) -> Decided<'a> {
         let Lookup { address, protocol, place, is_hit, .. } = lookup;
         let place = if is_hit && !header.has_copies { place } else { self.decide(lookup, principal, header) };
         let entry = place.map_or(&mut self.fresh, |place| &mut self.entries[place]);
         if entry.epoch != self.recorder.epoch() || self.recorder.wants_resolving(&entry.series) {
-            let origin = Publisher { caller: &principal.caller, exchange: address.exchange, protocol };
-            self.recorder.resolve(metrics, origin, &entry.decision, &mut entry.series);
+            let publisher = Publisher { caller: &principal.caller, exchange: address.exchange, protocol };
+            self.recorder.resolve(metrics, publisher, &entry.decision, &mut entry.series);
             entry.epoch = self.recorder.epoch();
         }
-        Verdict {
+        Decided {
             decision: &entry.decision,
             fingerprint: entry.fingerprint,
             series: &entry.series,
@@ -149,7 +136,7 @@ impl DecisionCache {
         }
     }
 
-    /// Gives the decision's place in the memo, if it got one.
+    /// Gives the decision's place in the cache, if it got one.
     #[inline(never)]
     fn decide(
         &mut self,
@@ -204,84 +191,5 @@ impl Entry {
     #[inline(always)]
     fn is_for(&self, asker: u64, address: &[u8]) -> bool {
         self.asker == asker && *self.address == *address
-    }
-}
-
-impl Verdict<'_> {
-    /// Counts the publish, and lets it pass unless the rules refuse it or its body is over `limit`.
-    #[inline(always)]
-    pub fn admit(
-        &mut self,
-        principal: &Principal,
-        metrics: &Metrics,
-        header: &ContentHeader<'_>,
-        limit: usize,
-    ) -> Result<MetricHandle, Box<Refusal>> {
-        self.recorder.count_publish(self.series);
-        let handle = match self.decision.notes[..] {
-            [] => self.series.handle,
-            _ => metrics.follow_notes(self.series.handle, self.decision),
-        };
-        if header.body_size > limit as u64 {
-            return Err(self.refuse(principal, metrics, Refusal::TooLarge { size: header.body_size, limit }));
-        }
-        if let Some(refusal) = &self.decision.refusal {
-            self.recorder.count_miss(self.series);
-            return Err(self.tell(principal, metrics, Refusal::clone(refusal)));
-        }
-        // Under its own login the broker checks this, and knows who may impersonate.
-        if let Some(claimed) = header.user_id
-            && principal.borrows_logins()
-            && !principal.is_called(claimed)
-        {
-            let refusal =
-                Refusal::ForgedUser { claimed: key::text(claimed), login: principal.login.user.clone() };
-            return Err(self.refuse(principal, metrics, refusal));
-        }
-        if !self.decision.used.is_empty() {
-            self.recorder.count_rule_uses(metrics, principal.snapshot.generation, &self.decision.used);
-        }
-        if self.is_tapped {
-            let details = || (None, principal.snapshot.explain_deliveries(self.decision));
-            metrics.tap.show(&self.tap_event(principal, self.decision.outcome()), details);
-        }
-        if self.decision.deliveries.is_empty() {
-            self.recorder.count_miss(self.series);
-            metrics.note_unrouted(handle, &self.decision.key);
-        }
-        Ok(handle)
-    }
-
-    fn tap_event<'s>(&'s self, principal: &'s Principal, outcome: Outcome) -> TapEvent<'s> {
-        let Address { exchange, key } = self.address;
-        TapEvent {
-            tenant: &principal.caller.name,
-            exchange,
-            key,
-            final_key: &self.decision.key,
-            outcome,
-            decision: Some(self.decision),
-        }
-    }
-
-    /// Counts a refusal of a publish that [`Verdict::admit`] has counted.
-    #[cold]
-    pub fn refuse(&self, principal: &Principal, metrics: &Metrics, refusal: Refusal) -> Box<Refusal> {
-        metrics.count_refusal(self.series.handle, refusal.reason(), &self.decision.key);
-        self.tell(principal, metrics, refusal)
-    }
-
-    #[cold]
-    fn tell(&self, principal: &Principal, metrics: &Metrics, refusal: Refusal) -> Box<Refusal> {
-        metrics
-            .tap
-            .show(&self.tap_event(principal, Outcome::Refused), || (Some(refusal.to_string()), Vec::new()));
-        tracing::debug!(
-            tenant = principal.caller.name,
-            shape = key::text(&key::shape::shape(&self.decision.key)),
-            reason = refusal.reason().name(),
-            "publish refused"
-        );
-        refusal.into()
     }
 }

@@ -2,17 +2,40 @@
 
 use std::sync::Arc;
 
-use crate::backend::Failure;
+use super::rewrite::restore;
+use crate::backend::{Budget, Failure, Permit};
+use crate::metrics::{MetricHandle, Metrics};
+use crate::wire::address::Address;
+use crate::wire::message::{Head, Message};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Merge {
     unsettled: u32,
     unreturned: u32,
     /// Those that have neither come back nor failed. Once all are settled, each of them is in a queue.
-    promising: u32,
-    /// Whether the deliveries are optional, so that one in a queue makes up for the failure of the others.
+    maybe_queued: u32,
     needs_only_one: bool,
     failure: Option<Arc<Failure>>,
+    handle: MetricHandle,
+    on_return: OnReturn,
+}
+
+/// How many deliveries the publisher's answer waits for.
+pub enum Awaited {
+    All(u32),
+    /// They are optional, so one in a queue makes up for the failure of the others.
+    Any(u32),
+}
+
+/// What the publisher gets if its publish reaches no queue.
+#[derive(Debug, Default)]
+pub enum OnReturn {
+    #[default]
+    Nothing,
+    /// The broker's return, which shows the message as it was published.
+    AsIs,
+    /// The broker's return, with keyway's rewriting undone by the head that the client sent.
+    Restore(Box<(Head, Permit)>),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -25,36 +48,96 @@ pub enum Outcome {
     Partial(Arc<Failure>),
 }
 
+impl OnReturn {
+    #[inline(never)]
+    pub fn restoring(address: Address<'_>, header: &[u8], budget: &Arc<Budget>) -> Self {
+        let head = Head::new(address, header);
+        let permit = budget.acquire(head.size());
+        Self::Restore(Box::new((head, permit)))
+    }
+}
+
 impl Merge {
-    #[inline]
-    pub fn new(deliveries: usize, needs_only_one: bool) -> Self {
-        let count = deliveries as u32;
-        Self { unsettled: count, unreturned: count, promising: count, needs_only_one, failure: None }
+    #[inline(always)]
+    pub(super) fn new(awaited: Awaited, handle: MetricHandle, on_return: OnReturn) -> Self {
+        let (Awaited::All(count) | Awaited::Any(count)) = awaited;
+        let needs_only_one = matches!(awaited, Awaited::Any(_));
+        Self {
+            unsettled: count,
+            unreturned: count,
+            maybe_queued: count,
+            needs_only_one,
+            failure: None,
+            handle,
+            on_return,
+        }
+    }
+
+    /// For a mandatory publish that keyway has not rewritten.
+    #[cfg(test)]
+    pub fn of(deliveries: u32) -> Self {
+        Self::new(Awaited::All(deliveries), MetricHandle::default(), OnReturn::AsIs)
     }
 
     pub fn is_settled(&self) -> bool {
         self.unsettled == 0
     }
 
-    /// A delivery reached no queue. True once none of them has.
-    pub fn note_return(&mut self) -> bool {
-        self.promising = self.promising.saturating_sub(1);
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    #[inline(always)]
+    pub fn wants_return(&self) -> bool {
+        !matches!(self.on_return, OnReturn::Nothing)
+    }
+
+    #[inline(always)]
+    pub fn holds_budget(&self) -> bool {
+        matches!(self.on_return, OnReturn::Restore(_))
+    }
+
+    /// A delivery reached a queue, although it is not confirmed yet.
+    pub fn note_queued(&self, metrics: &Metrics) {
+        metrics.note_routed(self.handle);
+    }
+
+    /// A delivery reached no queue. Once none has, this counts that and gives the publisher's return, if it wants one.
+    /// `key` is the final key, for a caller that has kept it.
+    pub fn note_return(
+        &mut self,
+        mut message: Message,
+        key: Option<&[u8]>,
+        metrics: &Metrics,
+    ) -> Option<Message> {
+        debug_assert!(self.unreturned > 0, "a delivery has come back twice");
+        self.maybe_queued = self.maybe_queued.saturating_sub(1);
         self.unreturned -= 1;
-        self.unreturned == 0
+        if self.unreturned > 0 {
+            return None;
+        }
+        metrics.count_returned(self.handle, key.unwrap_or(message.head.address().parts().key));
+        match std::mem::take(&mut self.on_return) {
+            OnReturn::Nothing => return None,
+            OnReturn::AsIs => {}
+            OnReturn::Restore(kept) => message.head = restore(&kept.0, &message.head),
+        }
+        Some(message)
     }
 
     #[cold]
     pub fn note_failure(&mut self, failure: Arc<Failure>) {
-        self.promising = self.promising.saturating_sub(1);
+        self.maybe_queued = self.maybe_queued.saturating_sub(1);
         // "It may have arrived" must not hide behind "it did not".
         if self.failure.is_none() || matches!(*failure, Failure::Unknown(_)) {
             self.failure = Some(failure);
         }
     }
 
-    /// True once every delivery is settled.
-    #[inline]
+    /// For each delivery, after its return if it has one. True once all are settled.
+    #[inline(always)]
     pub fn settle(&mut self, result: Result<(), Arc<Failure>>) -> bool {
+        debug_assert!(!self.is_settled(), "a delivery is settled twice");
         if let Err(failure) = result {
             self.note_failure(failure);
         }
@@ -62,18 +145,17 @@ impl Merge {
         self.is_settled()
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.failure.is_some()
-    }
-
-    #[inline]
-    pub fn outcome(&mut self) -> Outcome {
+    #[inline(always)]
+    pub fn outcome(&mut self, metrics: &Metrics) -> Outcome {
+        debug_assert!(self.is_settled(), "a publish is answered before its deliveries are");
         match self.failure.take() {
             None if self.unreturned == 0 => Outcome::Unroutable,
-            None => Outcome::Routed,
-            Some(failure) if self.promising == 0 => Outcome::Failed(failure),
-            Some(_) if self.needs_only_one => Outcome::Routed,
-            Some(failure) => Outcome::Partial(failure),
+            Some(failure) if self.maybe_queued == 0 => Outcome::Failed(failure),
+            Some(failure) if !self.needs_only_one => Outcome::Partial(failure),
+            _ => {
+                self.note_queued(metrics);
+                Outcome::Routed
+            }
         }
     }
 }

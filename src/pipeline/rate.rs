@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use crate::auth::Principal;
 use crate::config::schema::Rate;
 
-/// Past so many, the buckets that no connection holds are forgotten.
+/// Past so many, the full buckets are forgotten: a new one would be the same.
 const MOST_IDLE_BUCKETS: usize = 65_536;
 
 /// Each bucket with the newest generation of the rules that has asked for it.
@@ -37,29 +37,32 @@ impl Clock for TokioClock {
 }
 
 impl Rates {
-    /// `None` for a tenant with no limit.
-    pub fn bucket(&self, principal: &Principal) -> Option<Arc<Bucket>> {
+    pub fn bucket(&self, principal: &Principal, rate: Rate) -> Arc<Bucket> {
         let (caller, generation) = (&principal.caller, principal.snapshot.generation);
-        let rate = caller.rate?;
         let mut buckets = self.0.lock();
         // A client that is still on older rules must not put their bucket back, or the tenant would have two.
         if let Some((newest, bucket)) = buckets.get_mut(&caller.name)
             && (bucket.rate == rate || *newest > generation)
         {
             *newest = generation.max(*newest);
-            return Some(bucket.clone());
+            return bucket.clone();
         }
         if buckets.len() >= MOST_IDLE_BUCKETS {
-            buckets.retain(|_, (_, bucket)| Arc::strong_count(bucket) > 1);
+            buckets.retain(|_, (_, bucket)| Arc::strong_count(bucket) > 1 || !bucket.take_all());
         }
         let quota = Quota::per_second(rate.per_second).allow_burst(rate.burst.unwrap_or(rate.per_second));
         let bucket = Arc::new(Bucket { rate, limiter: RateLimiter::direct_with_clock(quota, TokioClock) });
         buckets.insert(caller.name.clone(), (generation, bucket.clone()));
-        Some(bucket)
+        bucket
     }
 }
 
 impl Bucket {
+    /// False, and it takes nothing, unless the bucket is full.
+    fn take_all(&self) -> bool {
+        self.limiter.check_n(self.rate.burst.unwrap_or(self.rate.per_second)).is_ok_and(|taken| taken.is_ok())
+    }
+
     /// Takes one publish's worth, or says how long that will take to come in.
     pub fn take(&self) -> Result<(), Duration> {
         self.limiter.check().map_err(|until| until.wait_time_from(self.limiter.clock().now()))
@@ -80,7 +83,8 @@ mod tests {
             Principal::admit(compile(&rules).unwrap().into(), login, [127, 0, 0, 1].into()).unwrap()
         });
         let rates = Rates::default();
-        let [first, second, third] = [&new, &old, &new].map(|principal| rates.bucket(principal).unwrap());
+        let [first, second, third] =
+            [&new, &old, &new].map(|principal| rates.bucket(principal, principal.caller.rate.unwrap()));
         assert!(Arc::ptr_eq(&first, &second) && Arc::ptr_eq(&first, &third));
     }
 }

@@ -95,7 +95,7 @@ fn rewrite_table(out: &mut Vec<u8>, published: Address<'_>, header: &ContentHead
 
 /// Undoes the rewriting in a message that came back, and keeps what the broker did to it.
 ///
-/// Only the parts in an [`Origin`](crate::backend::Origin) are taken from `published`, so the result is the
+/// Only the parts in an [`Origin`](crate::backend::channel::Origin) are taken from `published`, so the result is the
 /// same for every publish that the return could be taken for.
 pub fn restore(published: &Head, returned: &Head) -> Head {
     let [Ok(sent), Ok(back)] = [published, returned].map(|head| ContentHeader::parse(head.header())) else {

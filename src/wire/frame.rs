@@ -119,6 +119,11 @@ pub fn put_payload(out: &mut Vec<u8>, kind: Kind, channel: u16, payload: &[u8]) 
 /// Appends a message's header frame and its body frames. An empty body has none.
 pub fn put_content(out: &mut Vec<u8>, channel: u16, header: &[u8], body: &[u8], frame_max: usize) {
     put_payload(out, Kind::Header, channel, header);
+    put_body(out, channel, body, frame_max);
+}
+
+#[inline]
+pub fn put_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
     for chunk in body.chunks(frame_max - OVERHEAD) {
         put_payload(out, Kind::Body, channel, chunk);
     }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::address::{Address, WireAddress};
 use super::content::ContentHeader;
 use super::frame::{self, Frame, Kind};
-use super::method::{self, Publish};
+use super::method;
 use super::{LARGEST_BODY, Malformed};
 
 /// A message without its body: the address and the content header, in one allocation.
@@ -51,8 +51,9 @@ impl Message {
         self.head.size() + self.body.len()
     }
 
+    #[cfg(any(test, feature = "fuzzing"))]
     pub fn put_publish(&self, out: &mut Vec<u8>, channel: u16, mandatory: bool, frame_max: usize) {
-        Publish::put(out, channel, self.head.address(), mandatory);
+        method::Publish::put(out, channel, self.head.address(), mandatory);
         frame::put_content(out, channel, self.head.header(), &self.body, frame_max);
     }
 
@@ -90,7 +91,7 @@ impl Assembly {
             (Kind::Body, Some(size)) if payload.len() <= size - self.body.len() => {
                 self.body.extend_from_slice(payload);
             }
-            _ => return Err(Malformed("a message's frames are out of order")),
+            _ => return Err(Malformed::OUT_OF_ORDER),
         }
         Ok(self.body_size == Some(self.body.len()))
     }

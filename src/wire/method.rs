@@ -56,6 +56,12 @@ pub struct Method<'a> {
 }
 
 impl<'a> Method<'a> {
+    /// For a method from a broker.
+    #[inline]
+    pub fn is_confirm(self) -> bool {
+        matches!(self.id, MethodId::ACK | MethodId::NACK)
+    }
+
     #[inline]
     pub fn parse(payload: &'a [u8]) -> Result<Self, Malformed> {
         let (id, arguments) = payload.split_first_chunk().ok_or(Malformed("a method frame is too short"))?;

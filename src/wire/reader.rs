@@ -5,6 +5,10 @@
 #[error("{0}")]
 pub struct Malformed(pub &'static str);
 
+impl Malformed {
+    pub const OUT_OF_ORDER: Self = Self("a message's frames are out of order");
+}
+
 /// Being cold tells the compiler that what follows a read is not, so that it inlines there.
 #[cold]
 fn truncated() -> Malformed {

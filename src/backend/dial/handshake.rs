@@ -9,6 +9,7 @@ use amq_protocol::types::{FieldTable, ShortString};
 use tokio::time::{Instant, timeout};
 
 use super::{DialError, Tuning};
+use crate::backend::CloseKind;
 use crate::config::Endpoint;
 use crate::net::{HandshakeError, Peer, Socket};
 use crate::wire::frame::{MAX_FRAME_MAX, MIN_FRAME_MAX, PROTOCOL_HEADER};
@@ -115,19 +116,13 @@ impl Greeted {
     }
 }
 
-/// A full broker uses the code of a refused vhost, so only its text tells the two apart.
 fn step_error_of(close: Close) -> StepError {
-    let is_about_limit = close.is(Code::NOT_ALLOWED) && close.text.contains("connection limit ");
-    if is_about_limit && close.text.ends_with("is reached") {
-        if close.text.contains("node connection limit") {
-            StepError::NodeIsFull(close)
-        } else {
-            StepError::Final(DialError::Full(close))
-        }
-    } else if (close.is(Code::ACCESS_REFUSED) || close.is(Code::NOT_ALLOWED)) && !is_about_limit {
-        StepError::Final(DialError::Refused(close))
-    } else {
-        StepError::NodeFailed(close.to_string())
+    use CloseKind::{AccessRefused, AccountFull, NoSuchVhost, NodeFull, VhostRefused};
+    match CloseKind::of(&close) {
+        NodeFull => StepError::NodeIsFull(close),
+        AccountFull => StepError::Final(DialError::Full(close)),
+        AccessRefused | NoSuchVhost | VhostRefused => StepError::Final(DialError::Refused(close)),
+        _ => StepError::NodeFailed(close.to_string()),
     }
 }
 

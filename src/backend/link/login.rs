@@ -1,6 +1,6 @@
 //! Whether the login that a client brought for a link still holds.
 //!
-//! New callers come in on the strength of it, so the broker is asked again while the link is in use.
+//! New HTTP callers are let in because the link has it, so the broker is asked again while the link is in use.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -76,12 +76,9 @@ async fn check(key: LinkKey, backends: Arc<Backends>) -> Result<Instant, Failure
         }
         // The broker counts connections only after it has accepted the password.
         Err(DialError::Full(_)) => Ok(started),
-        Err(DialError::Refused(close) | DialError::Unacceptable(close)) => Err(Failure::Login(close)),
-        Err(DialError::Unreachable(cause)) => {
-            backends.probe_signals.of(&key.upstream).report_trouble();
-            Err(Failure::Unavailable(format!(
-                "the broker cannot be asked whether the login still holds: {cause}"
-            )))
-        }
+        Err(DialError::Refused(close) | DialError::Unacceptable(close)) => Err(Failure::Login(close.into())),
+        Err(DialError::Unreachable(cause)) => Err(Failure::Unavailable(format!(
+            "the broker cannot be asked whether the login still holds: {cause}"
+        ))),
     }
 }

@@ -5,12 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::task::Task;
 use super::{Link, LinkKey};
 use crate::backend::{Backends, Failure};
 use crate::config::Upstream;
@@ -35,11 +32,11 @@ impl Links {
         })
     }
 
-    /// The links to any other upstream close once their parcels are settled.
+    /// The links to any other upstream close once their messages are settled.
     pub fn keep_only<'a>(&self, upstreams: impl Iterator<Item = &'a Arc<Upstream>>) {
         let current: Vec<_> = upstreams.collect();
         for (key, link) in self.open.lock().iter() {
-            link.state.is_outdated.store(!current.contains(&&key.upstream), Relaxed);
+            link.status.is_outdated.store(!current.contains(&&key.upstream), Relaxed);
         }
     }
 
@@ -48,13 +45,16 @@ impl Links {
         let open = self.open.lock();
         let spare = open
             .iter()
-            .filter(|(key, link)| key.upstream.name == upstream && link.state.is_spare.load(Relaxed));
-        let count = spare.inspect(|(_, link)| link.state.must_make_room.store(true, Relaxed)).count();
+            .filter(|(key, link)| key.upstream.name == upstream && link.status.is_spare.load(Relaxed));
+        let count = spare.inspect(|(_, link)| link.status.must_make_room.store(true, Relaxed)).count();
         self.backends.pool.make_room(upstream) || count > 0
     }
 
-    /// Starts the link if there is none. It dials only once it is used.
-    pub fn get(self: &Arc<Self>, key: LinkKey) -> Result<Link, Failure> {
+    pub(super) fn get_or_insert(
+        &self,
+        key: LinkKey,
+        start: impl FnOnce(&LinkKey) -> Link,
+    ) -> Result<Link, Failure> {
         let mut open = self.open.lock();
         if let Some(link) = open.get(&key) {
             return Ok(link.clone());
@@ -62,23 +62,12 @@ impl Links {
         if open.len() >= MAX_LINKS && key.is_foreign {
             return Err(Failure::Unavailable(format!("keyway already has links for {MAX_LINKS} logins")));
         }
-        // Each batch in it is charged to the upstream's share of the budget, and each check is a waiting request's.
-        let (sender, requests) = mpsc::unbounded_channel();
-        let link = Link {
-            requests: sender,
-            state: Arc::default(),
-            share: self.backends.shares.of(&key.upstream.name),
-            metrics: self.backends.metrics.health.upstream(&key.upstream.name),
-            foreign_since: key.is_foreign.then(Instant::now),
-            held: None,
-        };
-        let task = Task::new(self.clone(), key.clone(), &link, requests);
-        self.tasks.spawn(task.run());
+        let link = start(&key);
         open.insert(key, link.clone());
         Ok(link)
     }
 
-    /// Ends once every link has settled its parcels and closed.
+    /// Ends once every link has settled its messages and closed.
     pub async fn close(&self) {
         self.closing.cancel();
         self.tasks.close();

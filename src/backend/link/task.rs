@@ -1,30 +1,36 @@
-//! Drives a link's [`Lanes`]: dialing on demand, reconnecting, and closing when idle.
+//! Drives a link's [`LinkChannels`]: dialing on demand, reconnecting, and closing when idle.
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, Interval};
+use tracing::Instrument;
 
+use super::channels::{Ended, IDLE, LinkChannels};
 use super::login::{LoginCheck, RECHECK_MARGIN};
-use super::{Link, LinkKey, Links, Request, State};
+use super::{Link, LinkKey, Links, Request, Status};
 use crate::backend::dial::{DialError, Opened};
-use crate::backend::lanes::{Ended, IDLE, Lanes};
 use crate::backend::{Failure, LOGIN_LIFETIME};
 use crate::metrics::UpstreamMetrics;
 use crate::net::{Beat, Socket, every};
 use crate::panics;
 use crate::wire::method::{Close, Code};
 
-/// How often a write is put off while more parcels keep coming.
+/// How often a write is put off while more messages keep coming.
 const MOST_YIELDS: u8 = 3;
 const TICK: Duration = Duration::from_millis(100);
-const FIRST_BACKOFF: Duration = Duration::from_millis(50);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+/// The jitter adds up to as much again, so the pauses between dials grow to between one and two seconds.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(1))
+    .with_jitter()
+    .without_max_times();
 /// How much is encoded for one write.
 const WRITE_BYTES: usize = 192 << 10;
 
@@ -33,14 +39,15 @@ pub(super) struct Task {
     key: LinkKey,
     requests: mpsc::UnboundedReceiver<Request>,
     inbox: Vec<Request>,
-    state: Arc<State>,
+    status: Arc<Status>,
     verifications: Vec<oneshot::Sender<Result<(), Failure>>>,
     metrics: Arc<UpstreamMetrics>,
-    lanes: Lanes,
-    /// Why the lanes are not sending, when it is for want of a login check.
-    hindrance: Option<&'static str>,
+    channels: LinkChannels,
+    /// Why the channels are not sending, when it is for want of a login check.
+    hold: Option<&'static str>,
     ticks: Interval,
     last_request: Instant,
+    has_new_messages: bool,
     yields: u8,
 }
 
@@ -56,28 +63,32 @@ impl Task {
             key,
             requests,
             inbox: Vec::new(),
-            state: link.state.clone(),
+            status: link.status.clone(),
             verifications: Vec::new(),
             metrics: link.metrics.clone(),
-            lanes: Lanes::new(link.metrics.clone()),
-            hindrance: None,
+            channels: LinkChannels::new(link.metrics.clone()),
+            hold: None,
             ticks: every(TICK),
             last_request: Instant::now(),
+            has_new_messages: false,
             yields: 0,
         }
     }
 
     pub async fn run(mut self) {
-        while panics::survive_async(self.serve()).await.is_none() {
-            // Dropping a parcel tells its publisher that its fate is unknown.
-            self.lanes = Lanes::new(self.metrics.clone());
+        static IDS: AtomicU64 = AtomicU64::new(1);
+        let (id, upstream, user) = (IDS.fetch_add(1, Relaxed), &self.key.upstream.name, &self.key.login.user);
+        let span = tracing::debug_span!(parent: None, "link", id, upstream, user);
+        while panics::survive_async(self.serve().instrument(span.clone())).await.is_none() {
+            // Dropping a message tells its publisher that its fate is unknown.
+            self.channels = LinkChannels::new(self.metrics.clone());
             self.note_disconnected();
             tokio::time::sleep(panics::RESTART_PAUSE).await;
         }
     }
 
     async fn serve(&mut self) {
-        let mut backoff = FIRST_BACKOFF;
+        let mut backoff = BACKOFF.build();
         while poll_fn(|cx| self.poll_demand(cx)).await {
             let (key, links, started) = (self.key.clone(), self.links.clone(), Instant::now());
             let (backends, upstream) = (&links.backends, &key.upstream.name);
@@ -91,39 +102,37 @@ impl Task {
                     cause
                 }
                 Err(DialError::Refused(close) | DialError::Unacceptable(close)) => {
-                    self.refuse(&Failure::Login(close));
+                    self.refuse(&Failure::Login(close.into()));
                     continue;
                 }
                 Err(error @ (DialError::Full(_) | DialError::Unreachable(_))) => {
-                    if matches!(error, DialError::Unreachable(_)) {
-                        backends.probe_signals.of(&key.upstream).report_trouble();
-                    }
                     self.answer_verifications(Err(&Failure::Unavailable(format!(
                         "the broker is unavailable: {error}"
                     ))));
                     error.to_string()
                 }
             };
-            self.lanes.disconnected(cause);
-            self.lanes.send_answers(Instant::now());
-            backoff =
-                if started.elapsed() > IDLE { FIRST_BACKOFF } else { (2 * backoff).min(LONGEST_BACKOFF) };
-            self.meanwhile(tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0))).await;
+            self.channels.disconnected(cause);
+            self.channels.send_confirms(Instant::now());
+            if started.elapsed() > IDLE {
+                backoff = BACKOFF.build();
+            }
+            self.meanwhile(tokio::time::sleep(backoff.next().unwrap_or_default())).await;
         }
     }
 
-    /// Ends well when the connection is no longer needed, and otherwise with the cause of its loss.
+    /// Ends with `Ok` when the connection is no longer needed, and otherwise with the cause of its loss.
     async fn use_connection(&mut self, opened: Opened) -> Result<(), String> {
         let Opened { mut socket, offer, logged_in, probe_signal: _kept, .. } = opened;
         let (backends, upstream) = (self.links.backends.clone(), self.key.upstream.clone());
         self.meanwhile(socket.beating_during(backends.topologies.ensure(&upstream.name))).await;
-        self.lanes.connected(offer);
+        self.channels.connected(offer);
         let mut login = self.key.is_foreign.then(|| LoginCheck::new(logged_in));
-        *self.state.verified_until.lock() = login.as_ref().map(|login| login.valid_until);
+        *self.status.verified_until.lock() = login.as_ref().map(|login| login.valid_until);
         let ended = poll_fn(|cx| self.poll_connection(&mut socket, &mut login, cx)).await;
         self.note_disconnected();
         if ended.is_ok() {
-            self.lanes.disconnected("it is being dialed".into());
+            self.channels.disconnected("it is being dialed".into());
             self.links.tasks.spawn(async { socket.close(&Close::new(Code::SUCCESS, "unused")).await });
         } else {
             tokio::spawn(socket.flush_and_close());
@@ -132,19 +141,19 @@ impl Task {
     }
 
     fn note_disconnected(&mut self) {
-        *self.state.verified_until.lock() = None;
-        self.state.is_spare.store(false, Relaxed);
-        self.hindrance = None;
+        *self.status.verified_until.lock() = None;
+        self.status.is_spare.store(false, Relaxed);
+        self.hold = None;
     }
 
     /// Fails all that waits for a login which the broker has turned down.
     fn refuse(&mut self, failure: &Failure) {
-        if self.lanes.has_unsent() || !self.verifications.is_empty() {
+        if self.channels.has_unsent() || !self.verifications.is_empty() {
             let (upstream, user) = (&self.key.upstream.name, &self.key.login.user);
             tracing::warn!(upstream, user, cause = failure.to_string(), "link refused");
         }
-        self.lanes.fail_unsent(failure);
-        self.lanes.send_answers(Instant::now());
+        self.channels.fail_unsent(failure);
+        self.channels.send_confirms(Instant::now());
         self.answer_verifications(Err(failure));
     }
 
@@ -152,13 +161,16 @@ impl Task {
         self.verifications.drain(..).for_each(|waiter| drop(waiter.send(verdict.map_err(Failure::clone))));
     }
 
-    /// Takes in requests and times parcels out. Returns the time, if a tick has passed.
+    /// Takes in requests and times messages out. Returns the time, if a tick has passed.
     fn poll_requests(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
         while let Poll::Ready(1..) = self.requests.poll_recv_many(cx, &mut self.inbox, 256) {
             self.last_request = Instant::now();
             for request in self.inbox.drain(..) {
                 match request {
-                    Request::Deliver(batch, share) => self.lanes.accept(batch, share, self.last_request),
+                    Request::Deliver(batch, share) => {
+                        self.channels.accept(batch, share, self.last_request);
+                        self.has_new_messages = true;
+                    }
                     Request::Verify(waiter) => self.verifications.push(waiter),
                 }
             }
@@ -166,13 +178,13 @@ impl Task {
         let mut ticked = None;
         while self.ticks.poll_tick(cx).is_ready() {
             let now = *ticked.insert(Instant::now());
-            self.lanes.expire(now, self.hindrance);
-            self.lanes.send_answers(now);
+            self.channels.expire(now, self.hold);
+            self.channels.send_confirms(now);
         }
         ticked
     }
 
-    /// Goes on taking requests and timing parcels out while `step` takes its time.
+    /// Goes on taking requests and timing messages out while `step` takes its time.
     async fn meanwhile<T>(&mut self, step: impl Future<Output = T>) -> T {
         let mut step = pin!(step);
         poll_fn(|cx| {
@@ -185,7 +197,7 @@ impl Task {
     /// True when there is a reason to connect, and false when the link has ended.
     fn poll_demand(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
         self.poll_requests(cx);
-        if self.lanes.has_parcels() || !self.verifications.is_empty() {
+        if self.channels.has_unsettled() || !self.verifications.is_empty() {
             return Poll::Ready(true);
         }
         // Under the lock, nobody can get a new handle.
@@ -200,8 +212,8 @@ impl Task {
 
     fn idle_limit(&self) -> Duration {
         match self.key.is_foreign {
-            _ if self.state.must_make_room.swap(false, Relaxed) => Duration::ZERO,
-            _ if self.state.is_outdated.load(Relaxed) => TICK,
+            _ if self.status.must_make_room.swap(false, Relaxed) => Duration::ZERO,
+            _ if self.status.is_outdated.load(Relaxed) => TICK,
             true => LOGIN_LIFETIME,
             false => IDLE,
         }
@@ -210,11 +222,11 @@ impl Task {
     /// Gives what the last check says of the login, once the waiting verifications have been told.
     fn poll_login(&mut self, login: &mut LoginCheck, cx: &mut Context<'_>) -> Option<Result<(), Failure>> {
         let now = Instant::now();
-        if now - self.last_request < RECHECK_MARGIN || self.lanes.has_unsent() {
+        if now - self.last_request < RECHECK_MARGIN || self.channels.has_unsent() {
             login.start_if_due(now, &self.key, &self.links.backends);
         }
         if login.poll(now, cx) {
-            *self.state.verified_until.lock() = Some(login.valid_until);
+            *self.status.verified_until.lock() = Some(login.valid_until);
         }
         let verdict = login.verdict(now)?;
         match verdict {
@@ -236,23 +248,23 @@ impl Task {
                 Some(login) => self.poll_login(login, cx),
                 None => Some(Ok(())),
             };
-            self.hindrance =
+            self.hold =
                 (verdict != Some(Ok(()))).then_some("it cannot be asked whether the login still holds");
             if let Some(now) = ticked {
                 if socket.tick(now) == Beat::Silent {
                     return Poll::Ready(Err("the broker missed its heartbeats".into()));
                 }
-                let is_spare = !self.lanes.has_parcels() && self.verifications.is_empty();
+                let is_spare = !self.channels.has_unsettled() && self.verifications.is_empty();
                 let is_unwanted = now - self.last_request >= self.idle_limit()
                     || self.links.closing.is_cancelled()
                     || matches!(verdict, Some(Err(Failure::Login(_))));
                 if is_spare && is_unwanted {
                     return Poll::Ready(Ok(()));
                 }
-                self.lanes.close_idle(now, socket.output.tail());
+                self.channels.close_idle(now, socket.output.tail());
             }
-            // The tasks that are ready have their turn first, so that one write carries all their parcels.
-            if self.lanes.take_news() && self.yields < MOST_YIELDS {
+            // The tasks that are ready have their turn first, so that one write carries all their messages.
+            if std::mem::take(&mut self.has_new_messages) && self.yields < MOST_YIELDS {
                 self.yields += 1;
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
@@ -260,20 +272,20 @@ impl Task {
             self.yields = 0;
 
             let has_read = socket.poll_fill(cx).map_err(|error| error.to_string())?.is_ready();
-            match self.lanes.read(socket.input.pending(), socket.output.tail()) {
+            match self.channels.read(socket.input.pending(), socket.output.tail()) {
                 Ok(used) => socket.input.consume(used),
                 Err(Ended::Gracefully(close)) => return Poll::Ready(Err(close.to_string())),
                 Err(Ended::Objecting(close)) => {
-                    self.lanes.fail_sent(&close);
+                    self.channels.fail_sent(&close);
                     return Poll::Ready(Err(format!("the connection ended with error {}", close.code)));
                 }
             }
             let (backlog, room) = (socket.backlog(), WRITE_BYTES.saturating_sub(socket.backlog()));
-            if self.hindrance.is_none() {
-                self.lanes.write(self.last_request, socket.output.tail(), room);
+            if self.hold.is_none() {
+                self.channels.write(self.last_request, socket.output.tail(), room);
             }
-            self.lanes.send_answers(Instant::now());
-            self.state.is_spare.store(!self.lanes.has_parcels(), Relaxed);
+            self.channels.send_confirms(Instant::now());
+            self.status.is_spare.store(!self.channels.has_unsettled(), Relaxed);
             let has_more = socket.backlog() - backlog >= room;
             let is_flushed = socket.poll_flush(cx).map_err(|error| error.to_string())?.is_ready();
             if !(has_read || (has_more && is_flushed)) {

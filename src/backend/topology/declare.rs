@@ -5,7 +5,7 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{Channel, ExchangeKind};
 
-use super::connection::{NO_ANSWER, connect, in_time};
+use super::connection::{LapinError, connect, in_time};
 use crate::backend::EndpointHealth;
 use crate::config::Upstream;
 use crate::config::topology::{Binding, DestinationType, Exchange, Queue, Topology};
@@ -17,7 +17,7 @@ pub async fn declare(
     topology: &Topology,
     endpoint_health: &EndpointHealth,
     report: impl Fn(&str, &str),
-) -> Result<(), String> {
+) -> Result<(), LapinError> {
     let Some(connection) = connect(upstream, endpoint_health).await? else { return Ok(()) };
     let Topology { exchanges, queues, bindings } = topology;
     let mut items: Vec<_> = exchanges.iter().map(Item::Exchange).collect();
@@ -26,10 +26,10 @@ pub async fn declare(
     let mut channel = in_time(connection.create_channel()).await?;
     for item in items {
         if let Err(cause) = in_time(item.declare(&channel)).await {
-            if cause == NO_ANSWER {
+            if matches!(cause, LapinError::TimedOut) {
                 return Err(cause);
             }
-            report(&item.describe(), &cause);
+            report(&item.describe(), &cause.to_string());
             channel = in_time(connection.create_channel()).await?;
         }
     }

@@ -1,6 +1,7 @@
 //! Asking a broker whether destinations exist, for `keyway check --online`.
 
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::types::FieldTable;
 use lapin::{Channel, ExchangeKind};
 
@@ -30,14 +31,18 @@ pub async fn find_missing<'a>(
     let mut missing = Vec::new();
     for place in places {
         if let Err(cause) = in_time(place.look_for(&channel)).await {
+            // No answer says nothing about the place.
+            let refusal = cause.refusal().ok_or_else(|| cause.to_string())?;
             // An exclusive queue is there, although nobody else may ask about it.
-            if !cause.contains("RESOURCE_LOCKED") {
-                missing.push((place, cause.rsplit(" - ").next().unwrap_or_default().to_owned()));
+            if *refusal.kind() != AMQPErrorKind::Soft(AMQPSoftError::RESOURCELOCKED) {
+                let text = refusal.get_message().as_str();
+                missing.push((place, text.split_once(" - ").map_or(text, |(_code, words)| words).to_owned()));
             }
             channel = in_time(connection.create_channel()).await?;
         }
     }
-    in_time(connection.close(200, "checked".into())).await.map(|()| missing)
+    in_time(connection.close(200, "checked".into())).await?;
+    Ok(missing)
 }
 
 impl Place<'_> {

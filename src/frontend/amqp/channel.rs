@@ -1,409 +1,417 @@
-//! One client channel, and the channel of the same number on its home broker.
+//! One channel of a client: where its frames go, what it hears from the brokers, and how it closes.
 
-mod consumers;
-mod publishing;
-mod replies;
-mod requests;
+mod commands;
+mod ledger;
+mod publishes;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tokio::time::Instant;
-
-use super::closing::Closing;
-use super::context::{Context, Intake, OutBuffers, close_for_failure};
-use crate::backend::{Confirm, Failure, InFlight, Permit};
-use crate::frontend::amqp::ledger::Ledger;
-use crate::key::KeyBuf;
+use super::close::{ClientClose, close_for_failure};
+use super::context::{Context, Halt, OutBuffers, Taken};
+use crate::backend::channel::Mode;
+use crate::backend::home::{ChannelEvent, FENCE_EVERY, HomeChannel};
+use crate::backend::link::{Confirm, PublishId};
+use crate::metrics::{Metrics, UpstreamMetrics};
 use crate::pipeline::WorkerScratch;
+use crate::policy::Scratch;
+use crate::wire::Malformed;
 use crate::wire::frame::{Frame, Kind};
-use crate::wire::message::Message;
-use crate::wire::method::{Close, Code, Method, MethodId};
-use consumers::Consumers;
-use publishing::ClientFrameState;
-use replies::BrokerFrameState;
+use crate::wire::method::{self, Close, Code, Method, MethodId};
+use commands::Commands;
+use ledger::Ledger;
+use publishes::{PublishReader, Target};
 
-/// Without confirms, deliveries are settled by a fence after so many of them.
-const FENCE_EVERY: usize = 256;
-
-/// Confirms that wait behind half a delivery count as backlog at this rate, which bounds them to 2 MiB.
+/// Answers that wait behind half a delivery count as backlog at this rate, which bounds them to 2 MiB.
 const UNWRITTEN_BYTES_PER_PUBLISH: usize = 32;
 
 pub struct Channel {
-    number: u16,
-    pub incarnation: u32,
-    mode: Mode,
-    /// From the client.
-    arriving: ClientFrameState,
-    /// The arguments of the `basic.publish` whose content is awaited.
-    publish: Vec<u8>,
-    /// The header of a message whose body did not come with it. `publish` then has its arguments.
-    header: Vec<u8>,
-    /// The ledger's last number at the last tick.
-    published_by_tick: u64,
-    /// To the client.
-    departing: BrokerFrameState,
+    state: State,
+    publishes: PublishReader,
+    commands: Commands,
     ledger: Ledger,
-    /// The deliveries on the home channel, each with its number in the ledger.
-    home: InFlight<u64, Fence>,
-    on_links: usize,
-    /// Whether deliveries without confirms hold budget, or hold up an error, until the next fence.
-    wants_fence: bool,
-    has_asked_for_returns: bool,
-    /// Returns for what the rules could not route in the open transaction.
-    uncommitted_returns: Vec<(Message, Arc<Permit>)>,
-    /// Unanswered `channel.open` and `confirm.select`. The client expects nothing from the ledger before those.
-    awaited_replies: u32,
-    pub consumers: Consumers,
-    /// For each unanswered unbind: whether it is the client's own.
-    awaited_unbinds: VecDeque<bool>,
-    /// What an empty queue name stands for. It is empty while a server-named queue's name is not known.
-    last_queue: KeyBuf,
-    /// For each unanswered `queue.declare`: whether the broker will name the queue.
-    awaited_queues: VecDeque<bool>,
-    awaits_last_name: bool,
-    /// Whether the declare that is offered next has had its fence.
-    is_fenced_for_trial: bool,
-    /// The queue of the last `basic.get`. Polling it again is no news.
-    last_read: KeyBuf,
-    /// The one home delivery that is being timed: its tag, and when it was sent.
-    timed: Option<(u64, Instant)>,
-    next_timing: Option<Instant>,
-    closing: Option<Closing>,
-    notice: Option<Notice>,
-    /// Whether the session has this channel on its list to flush.
-    pub is_listed: bool,
-    /// What the session last knew of [`Channel::backlog`].
-    pub reported_backlog: usize,
+    /// The channel with the same number on the home broker.
+    pub home: HomeChannel,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    Plain,
-    /// The broker's tags count from the last delivery before `confirm.select`.
-    Confirm {
-        tag_base: u64,
+#[derive(Debug)]
+enum State {
+    Open,
+    /// keyway closes it over something that the client's next publishes are not to blame for, so they go on until the
+    /// client has answered. The client is told once the publish and the home delivery named here are settled.
+    Draining {
+        close: ClientClose,
+        last_publish: u64,
+        last_home_tag: u64,
     },
-    Transaction,
-}
-
-/// A close that the client's next publishes are not to blame for. They go on until it has answered.
-#[derive(Debug, Clone, Copy)]
-struct Notice {
-    /// The last publish and the last home delivery that must be settled before the client is told.
-    publish: u64,
-    home_tag: u64,
-}
-
-/// Whose request a fence is, and so whether its answer is relayed.
-#[derive(Debug, Default, PartialEq, Eq)]
-enum Fence {
-    #[default]
-    Ours,
-    Clients,
-    /// The client gets this reply, which has no arguments, in its place.
-    Answer(MethodId),
+    /// The client's frames are dropped, as RabbitMQ drops them. Only a message that the broker has a part of goes on.
+    Closing(ClientClose),
 }
 
 impl Channel {
-    pub fn opening(number: u16, incarnation: u32) -> Self {
+    /// `incarnation` tells it from earlier channels with its number.
+    pub fn open(number: u16, incarnation: u32, metrics: Arc<Metrics>, to_broker: &mut Vec<u8>) -> Self {
+        tracing::debug!(channel = number, to = "Open", "client channel");
         Self {
-            number,
-            incarnation,
-            mode: Mode::Plain,
-            arriving: ClientFrameState::Method,
-            publish: Vec::new(),
-            header: Vec::new(),
-            published_by_tick: 0,
-            departing: BrokerFrameState::Method,
-            ledger: Ledger::default(),
-            home: InFlight::default(),
-            on_links: 0,
-            wants_fence: false,
-            has_asked_for_returns: false,
-            uncommitted_returns: Vec::new(),
-            awaited_replies: 1,
-            consumers: Consumers::default(),
-            awaited_unbinds: VecDeque::new(),
-            last_queue: KeyBuf::new(),
-            awaited_queues: VecDeque::new(),
-            awaits_last_name: false,
-            is_fenced_for_trial: false,
-            last_read: KeyBuf::new(),
-            timed: None,
-            next_timing: None,
-            closing: None,
-            notice: None,
-            is_listed: false,
-            reported_backlog: 0,
+            state: State::Open,
+            publishes: PublishReader::default(),
+            commands: Commands::default(),
+            ledger: Ledger::new(number, incarnation, metrics),
+            home: HomeChannel::open(number, to_broker),
         }
     }
 
     /// `following` is the input after `frame`. A publish takes its header from there, if that has come with it.
-    #[inline]
-    pub fn handle_client(
+    #[inline(always)]
+    pub fn handle_client_frame(
         &mut self,
         frame: Frame<'_>,
         following: &mut &[u8],
         context: &mut Context,
         worker: &mut WorkerScratch,
-        out: &mut OutBuffers<'_>,
-    ) -> Intake {
-        // A message that the broker has begun to get must be finished, or it could not be sent a close.
-        if self.closing.is_some() && !self.is_streaming() && !self.passes_notice(frame) {
-            return Ok(self.handle_client_while_closing(frame)?);
+        to_broker: &mut Vec<u8>,
+    ) -> Taken {
+        if !matches!(self.state, State::Open) && !self.still_takes(frame) {
+            return Ok(self.handle_close_handshake(frame)?);
         }
-        let missed = match (frame.kind, &self.arriving) {
-            (Kind::Method, ClientFrameState::Method) => {
-                return self.handle_request(frame, following, context, worker, out);
+        let to = &mut Target { home: &mut self.home, ledger: &mut self.ledger, context, out: to_broker };
+        let taken = if frame.kind != Kind::Method || self.publishes.is_inside_message() {
+            self.publishes.handle_content(frame, worker, to)
+        } else {
+            let method = Method::parse(frame.payload())?;
+            match method.id {
+                MethodId::PUBLISH => self.publishes.handle_publish(method.arguments, following, worker, to),
+                MethodId::ACK | MethodId::NACK | MethodId::REJECT => {
+                    let is_transactional = to.home.broker.mode() == Mode::Transaction;
+                    if to.home.consumers.handle_settlement(method, !is_transactional) {
+                        to.out.extend_from_slice(frame.bytes);
+                    } else if is_transactional {
+                        self.refuse_half_transaction(method.id);
+                    }
+                    return Ok(());
+                }
+                MethodId::CHANNEL_CLOSE | MethodId::CHANNEL_CLOSE_OK => {
+                    return Ok(self.handle_close_handshake(frame)?);
+                }
+                _ => self.commands.handle(method, to.home, to.ledger, to.context, worker.for_rules(), to.out),
             }
-            (Kind::Header, ClientFrameState::Header) => {
-                return self.handle_late_header(frame, context, worker, out);
-            }
-            (Kind::Body, ClientFrameState::Body { .. }) => return self.handle_body(frame, context, out),
-            (_, ClientFrameState::Cut) => return Ok(()),
-            (_, ClientFrameState::Method) => "expected a method frame",
-            (_, ClientFrameState::Header) => "expected a content header",
-            (_, ClientFrameState::Body { .. }) => "expected a content body",
         };
-        Err(unexpected(missed).into())
+        taken.or_else(|halt| self.handle_halt(halt))
     }
 
     #[cold]
-    fn passes_notice(&self, frame: Frame<'_>) -> bool {
-        let passes = [MethodId::PUBLISH, MethodId::ACK, MethodId::NACK, MethodId::REJECT];
-        self.notice.is_some()
-            && (frame.kind != Kind::Method
-                || Method::parse(frame.payload()).is_ok_and(|it| passes.contains(&it.id)))
+    fn handle_halt(&mut self, halt: Box<Halt>) -> Taken {
+        let Halt::ChannelError(error) = *halt else { return Err(halt) };
+        self.refuse(error);
+        Ok(())
     }
 
-    /// Everything but the closing handshake is dropped, as RabbitMQ drops it.
+    /// The broker has taken a delivery back, so a commit would lack its ack.
     #[cold]
-    fn handle_client_while_closing(&mut self, frame: Frame<'_>) -> Result<(), Close> {
-        if frame.kind == Kind::Method {
-            match Method::parse(frame.payload())?.id {
-                MethodId::CHANNEL_CLOSE => self.begin_closing().client_sent_close(),
-                MethodId::CHANNEL_CLOSE_OK => self.begin_closing().client_sent_close_ok(),
-                _ => {}
+    fn refuse_half_transaction(&mut self, ack: MethodId) {
+        let text = "a delivery that this transaction settles has gone back to its queue";
+        self.refuse(Close::new(Code::PRECONDITION_FAILED, text).caused_by(ack));
+    }
+
+    #[cold]
+    fn still_takes(&self, frame: Frame<'_>) -> bool {
+        let passing = [MethodId::PUBLISH, MethodId::ACK, MethodId::NACK, MethodId::REJECT];
+        let passes = || {
+            frame.kind != Kind::Method
+                || Method::parse(frame.payload()).is_ok_and(|it| passing.contains(&it.id))
+        };
+        // A message that the broker has a part of must be finished, or the broker could not be sent a close.
+        self.home.broker.is_publishing() || (matches!(self.state, State::Draining { .. }) && passes())
+    }
+
+    /// Any other frame is dropped.
+    #[cold]
+    fn handle_close_handshake(&mut self, frame: Frame<'_>) -> Result<(), Malformed> {
+        match (frame.kind == Kind::Method)
+            .then(|| Method::parse(frame.payload()))
+            .transpose()?
+            .map(|it| it.id)
+        {
+            Some(MethodId::CHANNEL_CLOSE) => self.begin_closing().handle_close(),
+            Some(MethodId::CHANNEL_CLOSE_OK) if self.close().is_some() => {
+                self.begin_closing().handle_close_ok()
             }
+            _ => {}
         }
         Ok(())
     }
 
-    pub fn handle_answer(&mut self, publish: u64, answer: Confirm, context: &Context) {
-        self.on_links -= 1;
-        // The client hears of a failure only once the publish's copy at home is settled too.
-        self.wants_fence |= matches!(answer, Confirm::Failed(_)) && !self.home.is_empty();
-        if let Err(failure) = self.ledger.settle_answer(publish, answer, &context.metrics) {
-            self.fail(&failure);
+    #[inline]
+    pub fn handle_broker_frame(
+        &mut self,
+        frame: Frame<'_>,
+        context: &mut Context,
+        out: &mut OutBuffers<'_>,
+    ) -> Result<(), Malformed> {
+        // The client hears things in the order that the broker said them. Only confirms are held, to make ranges.
+        if self.ledger.has_unwritten()
+            && frame.kind == Kind::Method
+            && !Method::parse(frame.payload())?.is_confirm()
+        {
+            self.write_answers(context, out.client);
         }
-        if self.on_links == 0 && self.closing.as_ref().is_some_and(Closing::is_broker_closed) {
+        match self.home.handle_frame(frame, &mut self.ledger, &mut context.home, context.now, out.broker)? {
+            // A `commit-ok` would say that whatever has not come back was routed.
+            ChannelEvent::Relay
+                if self.ledger.has_failure() && self.home.broker.mode() == Mode::Transaction => {}
+            ChannelEvent::Relay if !self.is_told() => out.client.extend_from_slice(frame.bytes),
+            ChannelEvent::Reply(reply) if !self.is_told() => {
+                method::put(out.client, frame.channel, reply, &[])
+            }
+            ChannelEvent::Handled | ChannelEvent::Relay | ChannelEvent::Reply(_) => {}
+            ChannelEvent::Failed(error) => self.handle_broker_error(*error, context, out),
+            ChannelEvent::Closed => self.handle_broker_close_ok(&context.home.metrics),
+        }
+        self.close_over_failures();
+        Ok(())
+    }
+
+    #[cold]
+    fn handle_broker_error(&mut self, error: Close, context: &Context, out: &mut OutBuffers<'_>) {
+        self.abandon_home(&context.home.metrics);
+        // Ending a gone client's consumers deletes its auto-delete queues and exchanges, before its last frames use them.
+        let may_be_our_doing = context.has_cancelled_early
+            && error.is(Code::NOT_FOUND)
+            && self.home.broker.mode() != Mode::Transaction
+            && self.home.broker.is_closed()
+            && !matches!(self.state, State::Closing(_));
+        if !may_be_our_doing {
+            return self.begin_closing().set_brokers_error(error);
+        }
+        self.home.reopen(out.broker);
+        self.drain(error);
+        if let State::Draining { close, .. } = &mut self.state {
+            close.send_error(self.home.broker.number(), out.client);
+        }
+    }
+
+    /// Of the channel or of the connection. No more confirms will come, so a publish that has failed on a link is nacked.
+    pub fn handle_broker_close_ok(&mut self, metrics: &UpstreamMetrics) {
+        self.home.consumers.clear();
+        self.home.broker.settle_unconfirmed(u64::MAX, &mut self.ledger, metrics);
+        self.ledger.nack_failed();
+        self.close_over_failures();
+    }
+
+    /// The broker will say no more about the deliveries in flight, so their publishes get no answer.
+    pub fn abandon_home(&mut self, metrics: &UpstreamMetrics) {
+        self.home.abandon(metrics).for_each(|publish| self.ledger.abandon(publish));
+    }
+
+    pub fn handle_link_confirm(&mut self, id: PublishId, confirm: Confirm) {
+        // The client hears of a failure only once the publish's copy at home is settled too.
+        if matches!(confirm, Confirm::Failed(_)) && !self.home.broker.in_flight().is_empty() {
+            self.home.request_fence();
+        }
+        self.ledger.handle_link_confirm(id, confirm);
+        self.close_over_failures();
+        if self.ledger.on_links == 0 && self.home.broker.is_closed() {
             self.ledger.nack_failed();
         }
     }
 
-    #[inline(always)]
-    fn settle(&mut self, publish: u64, result: Result<(), Arc<Failure>>, context: &Context) {
-        if let Err(failure) = self.ledger.settle(publish, result, &context.metrics) {
-            self.fail(&failure);
-        }
-    }
-
     /// A broker drops what follows a publish that it refuses. What follows an outage has done nothing wrong.
-    #[cold]
-    fn fail(&mut self, failure: &Failure) {
-        match failure {
-            Failure::Refused(_) | Failure::Login(_) => self.refuse(close_for_failure(failure)),
-            Failure::Nacked | Failure::Unavailable(_) | Failure::Unknown(_) => {
-                self.give_notice(close_for_failure(failure))
-            }
+    #[inline(always)]
+    fn close_over_failures(&mut self) {
+        while let Some(failure) = self.ledger.take_failure() {
+            let error = close_for_failure(&failure);
+            if failure.is_refusal() { self.refuse(error) } else { self.drain(error) }
         }
     }
 
-    /// Closes the channel, but takes its publishes until the client has heard of that.
-    fn give_notice(&mut self, reason: Close) {
-        match &mut self.closing {
-            Some(closing) => closing.refuse(reason),
-            // Its open transaction ends with it.
-            None if self.mode == Mode::Transaction => self.refuse(reason),
-            None => {
-                self.closing.insert(Closing::default()).refuse(reason);
-                self.notice =
-                    Some(Notice { publish: self.ledger.last_number(), home_tag: self.home.last_tag() });
-                self.wants_fence |= !self.home.is_empty();
-                self.consumers.stop(false);
+    /// Closes the channel, once the publishes before this moment have their answers.
+    #[cold]
+    fn refuse(&mut self, error: Close) {
+        self.begin_closing().set_error(error);
+    }
+
+    #[cold]
+    fn drain(&mut self, error: Close) {
+        match &mut self.state {
+            State::Draining { close, .. } | State::Closing(close) => close.set_error(error),
+            // Its open transaction ends with it, so there are no publishes to save.
+            State::Open if self.home.broker.mode() == Mode::Transaction => self.refuse(error),
+            State::Open => {
+                let (mut close, in_flight) = (ClientClose::default(), self.home.broker.in_flight());
+                let (last_publish, last_home_tag) = (self.ledger.last_number(), in_flight.last_tag());
+                if !in_flight.is_empty() {
+                    self.home.request_fence();
+                }
+                self.home.consumers.stop(false);
+                close.set_error(error);
+                tracing::debug!(channel = self.home.broker.number(), to = "Draining", "client channel");
+                self.state = State::Draining { close, last_publish, last_home_tag };
             }
         }
     }
 
     /// With no error and no request, the channel ends on the broker without a word to the client.
-    pub fn begin_closing(&mut self) -> &mut Closing {
-        self.end_input();
-        self.closing.get_or_insert_default()
-    }
-
-    /// For when no more of the client's publishes will be taken.
-    pub fn end_input(&mut self) {
-        if !self.is_streaming() {
-            self.arriving = ClientFrameState::Method;
+    pub fn begin_closing(&mut self) -> &mut ClientClose {
+        self.publishes.abandon();
+        self.ledger.end_transaction(false);
+        let close = match &mut self.state {
+            State::Open => Some(ClientClose::default()),
+            State::Draining { close, .. } => Some(std::mem::take(close)),
+            State::Closing(_) => None,
+        };
+        if let Some(close) = close {
+            tracing::debug!(channel = self.home.broker.number(), to = "Closing", "client channel");
+            self.state = State::Closing(close);
         }
-        self.uncommitted_returns.clear();
-        self.notice = None;
+        let State::Closing(close) = &mut self.state else { unreachable!("it has just been set") };
+        close
     }
 
-    /// Closes the channel, once the publishes before this moment have their answers.
-    fn refuse(&mut self, reason: Close) {
-        self.begin_closing().refuse(reason);
+    /// The connection takes no more of the client's frames.
+    pub fn end_input(&mut self) {
+        self.publishes.abandon();
+        self.ledger.end_transaction(false);
+        if matches!(self.state, State::Draining { .. }) {
+            self.begin_closing();
+        }
+    }
+
+    /// After a reload. An error is one that only closing the connection can tell: the broker has a part of the message.
+    pub fn review(&mut self, context: &Context, scratch: &mut Scratch) -> Result<(), Close> {
+        if let Err(error) = commands::review_consumers(&mut self.home, context, scratch) {
+            self.drain(error);
+        }
+        match self.publishes.review(context.rights()) {
+            Err(error) if self.home.broker.is_publishing() => return Err(error),
+            Err(error) => self.refuse(error),
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
+    /// `is_reading` says whether the client's frames are being taken, so that a delay is its own.
+    pub fn handle_tick(&mut self, is_reading: bool, context: &Context) {
+        if self.ledger.shrink_if_quiet() {
+            self.home.broker.shrink_to_fit();
+        }
+        if is_reading
+            && let Err(error) = self.publishes.check_progress(context.now, context.limits().publish_timeout)
+        {
+            self.refuse(error);
+        }
+    }
+
+    /// Stops waiting for returns that only the metrics want.
+    pub fn stop_watching(&mut self, metrics: &UpstreamMetrics) {
+        if self.home.broker.mode() == Mode::Plain && !self.ledger.has_wanted_returns() {
+            self.home.broker.settle_unconfirmed(u64::MAX, &mut self.ledger, metrics);
+        }
     }
 
     /// Sends what keyway itself has to say, on each side where no message is half sent.
     pub fn flush(&mut self, context: &Context, out: &mut OutBuffers<'_>) {
-        if self.wants_fence && self.home.open_fences() == 0 {
-            self.fence_unconfirmed(out);
+        self.close_over_failures();
+        self.home.flush(context.now, out.broker);
+        self.write_answers(context, out.client);
+        if !matches!(self.state, State::Open) {
+            self.advance_close(out);
         }
-        if self.timed.is_none()
-            && self.next_timing.is_none_or(|next| context.now >= next)
-            && self.awaits_confirms()
-            && self.home.holds(self.home.last_tag())
-        {
-            self.timed = Some((self.home.last_tag(), context.now));
-        }
-        let can_reach_client = self.write_answers(context, out);
-        if self.closing.is_some() {
-            self.flush_closing(can_reach_client, out);
-        }
-        self.write_cancels(out);
+        self.home.write_cancels(out.broker);
     }
 
-    fn flush_closing(&mut self, can_reach_client: bool, out: &mut OutBuffers<'_>) {
-        let (is_streaming, awaits_confirms) = (self.is_streaming(), self.awaits_confirms());
-        let is_notice_due = self.notice.map(|notice| can_reach_client && self.is_settled_through(notice));
-        let Some(closing) = &mut self.closing else { return };
-        match is_notice_due {
-            Some(true) if !closing.is_answered() => {
-                closing.tell_client(self.number, out);
-                self.consumers.stop(true);
-            }
-            Some(_) => {}
-            // The client's acks are dropped from now on, and the wait may be long.
-            None if is_streaming => self.consumers.stop(false),
-            None => {
-                closing.answer_broker(self.number, out);
-                if closing.has_reason() && awaits_confirms && !closing.is_answered() {
-                    self.consumers.stop(false);
-                } else {
-                    closing.close_broker(self.number, out);
-                }
-                if can_reach_client && self.on_links == 0 {
-                    closing.answer_client(self.number, out);
-                }
-            }
-        }
-    }
-
-    fn is_settled_through(&self, notice: Notice) -> bool {
-        let has_confirms = matches!(self.mode, Mode::Confirm { .. });
-        self.home.oldest_tag().is_none_or(|tag| tag > notice.home_tag)
-            && !(has_confirms && self.ledger.oldest().is_some_and(|publish| publish <= notice.publish))
-            && !self.consumers.has_no_ack_consumer()
-    }
-
-    /// False if the client cannot be sent anything now.
     #[inline]
-    fn write_answers(&mut self, context: &Context, out: &mut OutBuffers<'_>) -> bool {
-        let can_write = self.awaited_replies == 0 && !self.departing.is_mid_message();
-        if can_write {
-            let out = if self.is_told() { &mut Vec::new() } else { &mut *out.client };
-            self.ledger.write(out, self.number, context.frame_max);
+    fn write_answers(&mut self, context: &Context, to_client: &mut Vec<u8>) {
+        if self.ledger.has_unwritten() && self.home.can_insert_answers() {
+            let out = if self.is_told() { &mut Vec::new() } else { to_client };
+            self.ledger.write(out, context.frame_max);
         }
-        can_write
+    }
+
+    #[cold]
+    fn advance_close(&mut self, out: &mut OutBuffers<'_>) {
+        let Self { state, home, ledger, .. } = self;
+        let number = home.broker.number();
+        match state {
+            State::Open => {}
+            State::Draining { close, last_publish, last_home_tag } => {
+                let has_confirms = matches!(home.broker.mode(), Mode::Confirm { .. });
+                let is_settled = home.broker.in_flight().oldest_tag().is_none_or(|tag| tag > *last_home_tag)
+                    && !(has_confirms && ledger.oldest().is_some_and(|publish| publish <= *last_publish))
+                    && !home.consumers.has_no_ack_consumer();
+                if is_settled && home.can_insert_answers() && !close.is_told() {
+                    close.send_error(number, out.client);
+                    home.consumers.stop(true);
+                }
+            }
+            // The client's acks are dropped from now on, and the wait may be long.
+            State::Closing(_) if home.broker.is_publishing() => home.consumers.stop(false),
+            State::Closing(close) if close.has_error() && !close.is_told() && home.awaits_confirms() => {
+                home.consumers.stop(false)
+            }
+            State::Closing(close) => {
+                home.broker.close("closed through keyway", out.broker);
+                if home.broker.is_closed() && home.can_insert_answers() && ledger.on_links == 0 {
+                    close.finish(number, out.client);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub fn close(&self) -> Option<&ClientClose> {
+        match &self.state {
+            State::Open => None,
+            State::Draining { close, .. } | State::Closing(close) => Some(close),
+        }
     }
 
     /// Whether the client has been sent the channel's close, after which it hears nothing on it.
     #[inline]
-    fn is_told(&self) -> bool {
-        self.closing.as_ref().is_some_and(Closing::is_answered)
+    pub fn is_told(&self) -> bool {
+        self.close().is_some_and(ClientClose::is_told)
     }
 
-    fn can_send_method(&self) -> bool {
-        !self.is_streaming() && self.closing.as_ref().is_none_or(Closing::is_broker_open)
+    pub fn is_over(&self) -> bool {
+        self.close().is_some_and(ClientClose::is_done) && self.home.broker.is_closed()
     }
 
-    #[inline]
-    fn write_cancels(&mut self, out: &mut OutBuffers<'_>) {
-        if self.consumers.has_work() && self.can_send_method() {
-            self.consumers.write(out.broker, self.number);
-        }
+    pub fn owns(&self, id: PublishId) -> bool {
+        self.ledger.id_of(id.publish) == id
     }
 
-    fn fence_unconfirmed(&mut self, out: &mut OutBuffers<'_>) {
-        if self.mode == Mode::Plain && self.can_send_method() {
-            self.home.fence(Fence::Ours, out.broker, self.number);
-            self.wants_fence = false;
-        }
+    pub fn is_inside_message(&self) -> bool {
+        self.publishes.is_inside_message()
     }
 
-    /// A message that is only half there will never be confirmed.
-    pub fn awaits_confirms(&self) -> bool {
-        matches!(self.mode, Mode::Confirm { .. })
-            && self.home.len() > self.is_streaming().into()
-            && self.closing.as_ref().is_none_or(Closing::is_broker_open)
-    }
-
-    pub fn has_parcels_out(&self) -> bool {
-        self.on_links > 0
+    pub fn awaits_links(&self) -> bool {
+        self.ledger.on_links > 0
     }
 
     /// Whether closing the connection now would cut off a delivery on a link or an error for the client.
     pub fn is_busy(&self) -> bool {
-        let is_closed = |closing: &Closing| {
-            closing.is_answered() && (closing.is_broker_closed() || self.notice.is_some())
+        let is_mid_close = match &self.state {
+            State::Open => false,
+            State::Draining { close, .. } => !close.is_told(),
+            State::Closing(close) => !(close.is_told() && self.home.broker.is_closed()),
         };
-        self.has_parcels_out() || (!self.is_streaming() && !self.closing.as_ref().is_none_or(is_closed))
-    }
-
-    /// Asks the broker to get through all that it has been sent, so that [`Channel::is_settled`] can tell.
-    pub fn ask_for_receipt(&mut self) {
-        self.wants_fence |= self.mode == Mode::Plain;
+        self.awaits_links() || (is_mid_close && !self.home.broker.is_publishing())
     }
 
     /// Whether nothing is on its way to the client, as far as that can be had without more of its input.
     pub fn is_settled(&self) -> bool {
-        let awaits_fence = self.home.open_fences() > 0 || (self.wants_fence && self.mode == Mode::Plain);
-        !(self.is_busy()
-            || self.awaits_confirms()
-            || (self.can_send_method() && (awaits_fence || self.consumers.has_no_ack_consumer())))
+        !self.is_busy() && self.home.is_quiet()
+    }
+
+    /// Whether it holds budget that it gives back only after more of the client's frames.
+    pub fn must_read_on(&self) -> bool {
+        self.publishes.is_buffering()
+            || (self.home.owes_fence() && self.home.broker.is_publishing())
+            || (self.home.broker.mode() == Mode::Transaction && self.ledger.awaits_commit())
     }
 
     /// How many unsettled publishes count against the connection's limit: those that settle without more input.
     pub fn backlog(&self) -> usize {
-        let unsettled = if self.mode == Mode::Transaction { 0 } else { self.ledger.unsettled() };
+        let unsettled =
+            if self.home.broker.mode() == Mode::Transaction { 0 } else { self.ledger.unsettled() };
         unsettled.saturating_sub(FENCE_EVERY) + self.ledger.unwritten_bytes() / UNWRITTEN_BYTES_PER_PUBLISH
     }
-
-    /// Stops waiting for returns that only the metrics want.
-    pub fn stop_watching(&mut self, context: &Context) {
-        if self.mode == Mode::Plain && !self.has_asked_for_returns {
-            self.settle_unconfirmed(u64::MAX, context);
-        }
-    }
-
-    /// A channel that has been quiet for a tick gives back the memory that a burst took.
-    pub fn shrink_if_quiet(&mut self) {
-        if std::mem::replace(&mut self.published_by_tick, self.ledger.last_number())
-            == self.ledger.last_number()
-        {
-            self.ledger.shrink_to_fit();
-            self.home.shrink_to_fit();
-        }
-    }
-
-    pub fn closing(&self) -> Option<&Closing> {
-        self.closing.as_ref()
-    }
-}
-
-#[cold]
-fn unexpected(text: &str) -> Close {
-    Close::new(Code::UNEXPECTED_FRAME, text)
 }

@@ -8,13 +8,16 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::channel::Channel;
+use super::channels::Channels;
+use super::context::Context;
 use crate::auth::Principal;
+use crate::backend::Failure;
+use crate::backend::home::GRACE;
 use crate::config::Endpoint;
 use crate::policy::Snapshot;
 use crate::wire::method::{Close, Code};
 
-/// How long a withdrawn right, or a dead client's consumers, may take to end in good order.
-pub const GRACE: Duration = Duration::from_millis(400);
 /// How long a client that must move is served, if it leaves no gap between its messages.
 const MOVING_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a client that has gone quiet is given to answer the close.
@@ -30,16 +33,16 @@ pub enum Cause {
 
 pub struct Drain {
     pub reason: Close,
-    pub is_revoked: bool,
-    pub step: Step,
+    is_revoked: bool,
+    step: Step,
     /// When the step began.
     since: Instant,
-    /// For catching up.
+    /// How long [`Step::CatchingUp`] may last.
     patience: Duration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Step {
+enum Step {
     /// It is served until there is a gap in its input, so that what it has written gets its confirms.
     CatchingUp,
     /// It is not read, and gets the confirms, returns and deliveries that are on their way.
@@ -50,7 +53,7 @@ pub enum Step {
     CutOff,
 }
 
-/// What the driver sees of the client's input.
+/// What the relay sees of the client's input.
 #[derive(Clone, Copy)]
 pub struct Input {
     /// Whether its frames are being taken, so that a delay is its own.
@@ -80,7 +83,7 @@ pub fn successor(
 impl Cause {
     pub fn reason(&self) -> Close {
         match self {
-            Self::Shutdown => Close::new(Code::CONNECTION_FORCED, "keyway is shutting down"),
+            Self::Shutdown => Close::new(Code::CONNECTION_FORCED, Failure::SHUTTING_DOWN),
             Self::Moved(_) => {
                 Close::new(Code::CONNECTION_FORCED, "the rules give this tenant another home; reconnect")
             }
@@ -90,49 +93,79 @@ impl Cause {
 }
 
 impl Drain {
-    pub fn new(cause: &Cause, drain_timeout: Duration, now: Instant) -> Self {
+    pub fn new(cause: &Cause, context: &Context) -> Self {
         let (step, patience) = match cause {
             // The other half is for the confirms.
-            Cause::Shutdown => (Step::CatchingUp, drain_timeout / 2),
+            Cause::Shutdown => (Step::CatchingUp, context.limits().drain_timeout / 2),
             Cause::Moved(_) => (Step::CatchingUp, MOVING_PATIENCE),
             Cause::Revoked(_) => (Step::Settling, Duration::ZERO),
         };
-        Self { reason: cause.reason(), is_revoked: step == Step::Settling, step, since: now, patience }
+        let is_revoked = matches!(cause, Cause::Revoked(_));
+        Self { reason: cause.reason(), is_revoked, step, since: context.now, patience }
     }
 
     /// A second cause changes something only if it is more urgent.
     pub fn escalate(&mut self, other: Self) {
-        match self.step {
-            _ if self.is_revoked || !other.is_revoked => {}
-            Step::CatchingUp | Step::Settling => *self = other,
-            Step::Told | Step::CutOff => (self.is_revoked, self.step) = (true, Step::CutOff),
+        if other.is_revoked && !self.is_revoked {
+            self.is_revoked = true;
+            if self.is_told() {
+                return self.enter(Step::CutOff, other.since);
+            }
+            self.reason = other.reason;
+            self.enter(other.step, other.since);
         }
+    }
+
+    /// Takes the steps that depend on the client's input.
+    pub fn check(&mut self, input: Input, channels: &mut Channels, context: &Context) {
+        let waited = context.now - self.since;
+        match self.step {
+            Step::CatchingUp
+                if (input.is_drained && !channels.any(Channel::is_inside_message))
+                    || waited >= self.patience =>
+            {
+                channels.touch_all(|channel| {
+                    channel.home.consumers.stop(false);
+                    channel.home.request_fence();
+                });
+                self.enter(Step::Settling, context.now);
+            }
+            Step::Told
+                if (input.is_drained && waited >= ANSWER_PATIENCE)
+                    || (input.is_read && waited >= context.limits().publish_timeout) =>
+            {
+                self.enter(Step::CutOff, context.now);
+            }
+            _ => {}
+        }
+    }
+
+    /// Sends the close once all is settled, or that has taken too long. True if it did.
+    pub fn tell_if_due(&mut self, channels: &Channels, context: &Context, to_client: &mut Vec<u8>) -> bool {
+        let timeout = if self.is_revoked { GRACE } else { context.limits().publish_timeout };
+        let is_due = self.is_settling()
+            && (channels.iter().all(Channel::is_settled) || context.now - self.since >= timeout);
+        if is_due {
+            self.reason.put(to_client, 0);
+            self.enter(if self.is_revoked { Step::CutOff } else { Step::Told }, context.now);
+        }
+        is_due
+    }
+
+    fn enter(&mut self, step: Step, now: Instant) {
+        tracing::debug!(from = ?self.step, to = ?step, "drain");
+        (self.step, self.since) = (step, now);
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.step == Step::Settling
     }
 
     pub fn is_told(&self) -> bool {
         matches!(self.step, Step::Told | Step::CutOff)
     }
 
-    /// Whether the client should be told although something is not settled.
-    pub fn is_overdue(&self, now: Instant, publish_timeout: Duration) -> bool {
-        now - self.since >= if self.is_revoked { GRACE } else { publish_timeout }
-    }
-
-    pub fn note_told(&mut self, now: Instant) {
-        (self.step, self.since) = (if self.is_revoked { Step::CutOff } else { Step::Told }, now);
-    }
-
-    /// Takes the steps that depend on the client's input.
-    pub fn look(&mut self, now: Instant, input: Input, is_inside_message: bool, publish_timeout: Duration) {
-        let waited = now - self.since;
-        let next = match self.step {
-            Step::CatchingUp if (input.is_drained && !is_inside_message) || waited >= self.patience => {
-                Step::Settling
-            }
-            Step::Told if input.is_drained && waited >= ANSWER_PATIENCE => Step::CutOff,
-            Step::Told if input.is_read && waited >= publish_timeout => Step::CutOff,
-            _ => return,
-        };
-        (self.step, self.since) = (next, now);
+    pub fn is_cut_off(&self) -> bool {
+        self.step == Step::CutOff
     }
 }

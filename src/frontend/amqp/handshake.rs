@@ -8,9 +8,10 @@ use std::time::Duration;
 use amq_protocol::types::FieldTable;
 use tokio::time::Instant;
 
+use super::connection::Connection;
 use super::drain::successor;
-use super::session::Session;
 use crate::auth::Principal;
+use crate::backend::Failure;
 use crate::backend::dial::{Dial, DialError, Opened, Tuning};
 use crate::backend::pool::{HomeInfo, PoolKey};
 use crate::net::{HandshakeError, Socket, accept};
@@ -23,15 +24,19 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Greeted {
     pub broker: Socket,
-    pub info: Box<HomeInfo>,
-    pub session: Session,
+    pub connection: Connection,
 }
 
-pub async fn greet(app: &AppState, client: &mut Socket, peer: IpAddr) -> Result<Greeted, HandshakeError> {
+pub async fn greet(
+    app: &Arc<AppState>,
+    client: &mut Socket,
+    peer: IpAddr,
+) -> Result<Greeted, HandshakeError> {
     let start_ok = in_time(app, accept::start(client, server_properties(app).await)).await?;
     let login = Login::of(&start_ok).map_err(|error| refused(Code::ACCESS_REFUSED, error))?;
     let principal = Principal::admit(app.snapshot(), login, peer)
         .map_err(|error| refused(Code::ACCESS_REFUSED, error))?;
+    tracing::Span::current().record("tenant", &principal.caller.name);
     let mut client_properties = start_ok.client_properties;
     let hears_blocked = handshake::has_capability(&client_properties, "connection.blocked");
     handshake::add_capability(&mut client_properties, "connection.blocked");
@@ -48,7 +53,7 @@ pub async fn greet(app: &AppState, client: &mut Socket, peer: IpAddr) -> Result<
     // The vhost comes last, so whether a warm connection fits is known only after the limits are agreed.
     let (offer, dialed) = match pool.offer(&pool_key) {
         Some(offer) => (offer, Ok(None)),
-        None => match dial.log_in().await.map_err(|error| close_for(app, &principal, error)) {
+        None => match dial.log_in().await.map_err(|error| close_for(&principal, error)) {
             Ok(node) => (node.offer.clone(), Ok(Some(node))),
             Err(close) if close.is(Code::ACCESS_REFUSED) => return Err(HandshakeError::Refused(close)),
             // Java and pika take any close at this point for a bad password, and Spring then stops retrying.
@@ -69,7 +74,7 @@ pub async fn greet(app: &AppState, client: &mut Socket, peer: IpAddr) -> Result<
         None => {
             let opened = dial.open(dialed, |_| tuning.clone(), || app.links.make_room(&upstream.name)).await;
             let Opened { socket, endpoint, offer, logged_in, probe_signal } =
-                opened.map_err(|error| at_open(close_for(app, &principal, error)))?;
+                opened.map_err(|error| at_open(close_for(&principal, error)))?;
             (Box::new(HomeInfo { pool_key, tuning, offer, endpoint, logged_in, probe_signal }), socket)
         }
     };
@@ -83,12 +88,8 @@ pub async fn greet(app: &AppState, client: &mut Socket, peer: IpAddr) -> Result<
         return Err(at_open(cause.reason()));
     }
     accept::open(client)?;
-    tracing::debug!(%peer, tenant = principal.caller.name, "client connected");
-    Ok(Greeted {
-        session: Session::new(app, principal, info.endpoint.clone(), &tune, hears_blocked),
-        broker,
-        info,
-    })
+    tracing::debug!(to = "Open", upstream = upstream.name, node = %info.endpoint, "client connection");
+    Ok(Greeted { broker, connection: Connection::new(app.clone(), principal, info, hears_blocked) })
 }
 
 /// The server speaks before the client says who it is, so these are the first home's that has answered.
@@ -113,17 +114,14 @@ async fn in_time<T>(
     turn: impl Future<Output = Result<T, HandshakeError>>,
 ) -> Result<T, HandshakeError> {
     let turn = app.unless_closing(tokio::time::timeout(CLIENT_TIMEOUT, turn)).await;
-    turn.ok_or_else(|| io::Error::other("keyway is shutting down"))?.map_err(io::Error::from)?
+    turn.ok_or_else(|| io::Error::other(Failure::SHUTTING_DOWN))?.map_err(io::Error::from)?
 }
 
 fn refused(code: Code, text: impl std::fmt::Display) -> HandshakeError {
     HandshakeError::Refused(Close::new(code, text))
 }
 
-fn close_for(app: &AppState, principal: &Principal, error: DialError) -> Close {
-    if matches!(error, DialError::Unreachable(_)) {
-        app.backends.probe_signals.of(principal.home()).report_trouble();
-    }
+fn close_for(principal: &Principal, error: DialError) -> Close {
     match error {
         DialError::Unacceptable(close) => close,
         DialError::Refused(close) | DialError::Full(close) if !principal.borrows_logins() => close,

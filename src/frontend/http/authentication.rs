@@ -80,6 +80,7 @@ impl Connection {
             Credentials::Bearer(secret) => Principal::admit_bearer(self.app.snapshot(), &secret, self.peer),
         };
         let principal = Arc::new(principal?.in_vhost(vhost.clone())?);
+        tracing::Span::current().record("tenant", &principal.caller.name);
         // A copy, since the request's own value keeps the whole read buffer alive.
         let header = HeaderValue::from_bytes(header.as_bytes()).map_err(|_| Problem::no_credentials())?;
         remembered.last = Some((header, vhost.clone(), principal.clone()));

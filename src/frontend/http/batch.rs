@@ -169,19 +169,10 @@ fn send_line(
 ) -> Result<Sent, Problem> {
     let Parsed { exchange, key, draft, body } = parse_line(line)?;
     let (exchange, key, draft) = (exchange.0.as_bytes(), key.0.as_bytes(), &draft);
-    let (size, permit) = (body.len() as u64, connection.app.budget.acquire(body.len()));
+    let (size, body, mandatory) = (body.len() as u64, body.into(), options.mandatory);
     connection.send(
         principal,
-        Outgoing {
-            exchange,
-            key,
-            draft,
-            body: body.into(),
-            size,
-            permit,
-            mandatory: options.mandatory,
-            can_pause: true,
-        },
+        Outgoing { exchange, key, draft, body, size, permit: None, mandatory, can_pause: true },
     )
 }
 

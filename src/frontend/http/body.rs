@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::StatusCode;
 use hyper::body::{Body, Incoming};
 
-use super::Problem;
+use super::problem::{Kind, Problem};
 use crate::backend::Permit;
 use crate::state::AppState;
 
@@ -27,7 +26,7 @@ pub fn json_limit(max_message_bytes: usize) -> usize {
 }
 
 pub fn too_slow() -> Problem {
-    Problem::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body did not arrive within 30 s")
+    Problem::new(Kind::TooSlow, "the body did not arrive within 30 s")
 }
 
 /// `None` at the end of the body.

@@ -13,10 +13,12 @@ use serde_json::{Value, json};
 
 use super::body::{self, WholeBody};
 use super::draft::Draft;
-use super::problem::shortened;
+use super::problem::{Kind, shortened};
 use super::send::Outgoing;
 use super::server::{Response, respond};
 use super::{Connection, Problem};
+use crate::backend::CloseKind;
+use crate::policy::Reason;
 use request::Request;
 
 /// The vhost and the exchange, still percent-encoded. RabbitMQ also takes a closing slash, `.` and `..`.
@@ -70,30 +72,26 @@ pub async fn publish(
 
 /// What the management API has no reply for keeps the status and the code of `/v1/publish`.
 fn translate(problem: &Problem) -> (StatusCode, &'static str, String) {
-    let Problem { status, code, detail, .. } = problem;
-    let as_channel_error = |number: u16, name: &str| {
-        let text = detail.strip_prefix(name).unwrap_or(detail);
-        (StatusCode::BAD_REQUEST, "bad_request", format!("{number} {name}{text}"))
+    let Problem { kind, detail, from_broker, .. } = problem;
+    let (status, code) = kind.status_and_code();
+    let bad_request = |reason| (StatusCode::BAD_REQUEST, "bad_request", reason);
+    let channel_error = |code| match from_broker {
+        Some((number, _)) => bad_request(format!("{number} {detail}")),
+        None => bad_request(format!("{code} - {detail}")),
     };
-    match *code {
-        "unauthorized" => (*status, "not_authorized", "Not_Authorized".into()),
-        "no_vhost" if detail.ends_with("not found") => {
+    match kind {
+        Kind::Unauthorized => (status, "not_authorized", "Not_Authorized".into()),
+        Kind::NoVhost if matches!(from_broker, Some((_, CloseKind::NoSuchVhost))) => {
             (StatusCode::NOT_FOUND, "not_found", "vhost_not_found".into())
         }
-        "no_vhost" => {
+        Kind::NoVhost => {
             (StatusCode::UNAUTHORIZED, "not_authorised", "User not authorised to access virtual host".into())
         }
-        "no_exchange" => (*status, "not_found", "exchange_not_found".into()),
-        "rejected" => (
-            StatusCode::BAD_REQUEST,
-            "bad_request",
-            "rejected Unable to publish message. Check queue limits.".into(),
-        ),
-        "forbidden" => as_channel_error(403, "ACCESS_REFUSED - "),
-        "contract" | "bad_key" | "bad_message" | "too_large" | "unsupported" => {
-            as_channel_error(406, "PRECONDITION_FAILED - ")
-        }
-        code => (*status, code, detail.clone()),
+        Kind::Nacked => bad_request("rejected Unable to publish message. Check queue limits.".into()),
+        Kind::Refused(Reason::NoExchange) => (status, "not_found", "exchange_not_found".into()),
+        Kind::Refused(Reason::Forbidden) => channel_error("403 ACCESS_REFUSED"),
+        Kind::Refused(reason) if *reason != Reason::RateLimited => channel_error("406 PRECONDITION_FAILED"),
+        _ => (status, code, detail.clone()),
     }
 }
 
@@ -126,7 +124,7 @@ async fn try_publish(
             draft,
             body: body.into(),
             size,
-            permit,
+            permit: Some(permit),
             mandatory: Some(false),
             can_pause: false,
         };

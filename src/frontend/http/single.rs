@@ -46,7 +46,16 @@ pub async fn publish(
         let draft = &draft_of(&head.headers)?;
         connection.send(
             &principal,
-            Outgoing { exchange, key, draft, body: bytes.into(), size, permit, mandatory, can_pause: false },
+            Outgoing {
+                exchange,
+                key,
+                draft,
+                body: bytes.into(),
+                size,
+                permit: Some(permit),
+                mandatory,
+                can_pause: false,
+            },
         )?
     };
     let published = sent.outcome(&principal, &connection.app.metrics).await?;

@@ -16,13 +16,14 @@ const MOST_READ_AHEAD: usize = 10 << 20;
 /// More than a frame. It bounds what one turn adds to the other buffers, however much was read ahead.
 const MOST_AT_ONCE: usize = 2 * MAX_FRAME_MAX;
 
-pub type Wait = Pin<Box<dyn Future<Output = ()> + Send>>;
+/// Ends when the buffered input can be offered again.
+pub type Resume = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 #[derive(Default)]
 pub struct Reader {
     state: State,
     /// Set while the buffered input waits for something, or only for its turn.
-    pause: Option<Wait>,
+    pause: Option<Resume>,
     was_held_up: bool,
     /// For input that was read past a pause.
     read_ahead: Option<Permit>,
@@ -32,7 +33,7 @@ pub struct Reader {
 enum State {
     #[default]
     Open,
-    /// What the client has written so far is taken in at each look, up to so many bytes more.
+    /// What the client has written so far is taken in at each check, up to so many bytes more.
     CuttingOff(usize),
     /// Its last frames are in the buffer.
     Buffered,
@@ -89,9 +90,9 @@ impl Reader {
     }
 
     /// After a portion. `has_more` says that it was not all of the buffered input.
-    pub fn conclude(&mut self, wait: Option<Wait>, has_more: bool) {
-        match wait {
-            Some(wait) => self.pause = Some(wait),
+    pub fn conclude(&mut self, resume: Option<Resume>, has_more: bool) {
+        match resume {
+            Some(resume) => self.pause = Some(resume),
             None if has_more => self.offer_again(),
             None => self.read_ahead = None,
         }
@@ -105,8 +106,8 @@ impl Reader {
     /// For a client that is not being read: whether it has closed its socket.
     ///
     /// A close can be stuck behind data that the client has no room to send. Reading ahead brings it out, and
-    /// loses nothing. Only past the bounds for that is the client prodded.
-    pub fn look_for_close(
+    /// loses nothing. Past the bounds for that, it is sent heartbeats, which a dead client's kernel answers with a reset.
+    pub fn check_for_close(
         &mut self,
         client: &mut Socket,
         budget: &Arc<Budget>,

@@ -65,7 +65,8 @@ impl Results {
             Ok(published) => {
                 backlog.push_short(format!("{{\"status\":200,\"routed\":{}}}\n", published.is_routed))
             }
-            Err(Problem { status, code, .. }) => {
+            Err(problem) => {
+                let (status, code) = problem.kind.status_and_code();
                 backlog.push_short(format!("{{\"status\":{},\"code\":\"{code}\"}}\n", status.as_u16()))
             }
         }

@@ -3,28 +3,27 @@
 //! A queue may be older than the rule that normalizes its dead-letter key. The broker then takes only the key
 //! as the client spells it, and closes the channel over any other.
 
-use super::context::OutBuffers;
-use crate::key::text;
-use crate::policy::DEAD_LETTER_KEY;
+use crate::backend::CloseKind;
 use crate::wire::Malformed;
 use crate::wire::command::Command;
 use crate::wire::method::{self, Close, Code, Method, MethodId};
 
+/// Of the dead-letter key that the broker takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Spelling {
     Normalized,
     AsSent,
 }
 
-pub struct Trial {
+pub struct DeclareCheck {
     pub channel: u16,
 }
 
-impl Trial {
-    pub fn start(mut declare: Command, channel: u16, out: &mut OutBuffers<'_>) -> Self {
-        method::put(out.broker, channel, MethodId::CHANNEL_OPEN, &[0]);
+impl DeclareCheck {
+    pub fn start(mut declare: Command, channel: u16, out: &mut Vec<u8>) -> Self {
+        method::put(out, channel, MethodId::CHANNEL_OPEN, &[0]);
         declare.ask_for_reply();
-        declare.put(out.broker, channel);
+        declare.put(out, channel);
         Self { channel }
     }
 
@@ -35,10 +34,11 @@ impl Trial {
             MethodId::CHANNEL_CLOSE_OK => return Ok(Some(Spelling::Normalized)),
             MethodId::CHANNEL_CLOSE => {
                 Close::put_ok(out, self.channel);
-                // Only its text says which argument differs. Any other refusal is for the client to meet.
-                let words = format!("inequivalent arg '{}'", text(DEAD_LETTER_KEY));
-                let is_older = Close::parse(reply.arguments)?.text.contains(&words);
-                return Ok(Some(if is_older { Spelling::AsSent } else { Spelling::Normalized }));
+                // The client gets any other refusal when its own channel sends the declare.
+                return Ok(Some(match CloseKind::of(&Close::parse(reply.arguments)?) {
+                    CloseKind::DeadLetterKeyDiffers => Spelling::AsSent,
+                    _ => Spelling::Normalized,
+                }));
             }
             _ => {}
         }

@@ -1,18 +1,17 @@
-//! The deliveries on one broker channel that await their fate, and which of them a return is for.
+//! The unsettled deliveries on one broker channel, and which of them a return is for.
 //!
 //! Returns come in the order of the publishes, so a return belongs to the first delivery that it fits.
-//! Where that could be the wrong one and the difference would show, a *fence* goes between the two: a
-//! `channel.flow` that changes nothing. The broker answers it after every earlier return and before any
-//! later one. Nobody waits for it.
+//! Where that could be the wrong one and the difference would show, a fence must go between the two.
 
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::fingerprint::hash_headers;
-use super::{Fingerprint, Origin, Precision, TagMap};
+use super::fingerprint::{Fingerprint, Origin, Precision, Watch};
+use super::twins::{Twin, Twins};
+use crate::backend::TagMap;
 use crate::wire::message::Message;
-use crate::wire::method::{self, Ack, MethodId};
+use crate::wire::method::Ack;
 
 const MOST_FORGOTTEN: usize = 1 << 16;
 /// A fence after so many different fingerprints bounds the memory for them.
@@ -32,7 +31,7 @@ pub struct InFlight<T, F = ()> {
     forgotten: VecDeque<(u64, Fingerprint)>,
     /// Of the mandatory deliveries since the newest fence.
     precision: Option<Precision>,
-    /// From the first delivery whose publisher asked for its return.
+    /// `None` until a publisher asks for a return.
     asked: Option<Box<Asked>>,
 }
 
@@ -40,24 +39,10 @@ pub struct InFlight<T, F = ()> {
 struct Asked {
     /// The fingerprints since the newest fence.
     unfenced: HashMap<u64, Origin>,
-    /// Those of the transactions whose returns may still come.
-    twins: HashMap<u64, Twins>,
+    /// For each transaction whose returns may still come, with the last tag before it.
+    transactions: VecDeque<(u64, Twins)>,
     /// Whether this broker has changed a message past recognizing. Every delivery is then fenced.
     is_unrecognizable: bool,
-}
-
-/// The publishes of a transaction that share a fingerprint. Each hash is `None` once two of them differ in it.
-#[derive(Debug)]
-struct Twins {
-    origin: Option<Origin>,
-    headers: Option<u64>,
-}
-
-impl Twins {
-    /// With the same headers they share their fate, and come back in order. With one origin, any will do.
-    fn are_confusable(&self) -> bool {
-        self.origin.is_none() && self.headers.is_none()
-    }
 }
 
 /// Which delivery a return is for.
@@ -85,18 +70,17 @@ impl<T, F> Default for InFlight<T, F> {
     }
 }
 
-impl<T, F: Default> InFlight<T, F> {
-    /// Call before a mandatory publish is appended to `out`.
+impl<T, F> InFlight<T, F> {
+    /// Whether the return of `next` could be taken for that of a delivery since the last fence.
     #[inline]
-    pub fn separate(&mut self, next: Fingerprint, origin: Origin, out: &mut Vec<u8>, channel: u16) {
-        let is_only_watched = next.precision == Precision::Address && self.precision == Some(next.precision);
-        if !(is_only_watched && self.forgotten.is_empty()) {
-            self.fence_if_confusable(next, origin, out, channel);
-        }
+    pub fn needs_fence_before(&mut self, next: Watch) -> bool {
+        let is_only_counted = next.fingerprint.precision == Precision::Address;
+        !(is_only_counted && self.precision == Some(Precision::Address) && self.forgotten.is_empty())
+            && self.is_confusable(next)
     }
 
     #[inline(never)]
-    fn fence_if_confusable(&mut self, next: Fingerprint, origin: Origin, out: &mut Vec<u8>, channel: u16) {
+    fn is_confusable(&mut self, Watch { fingerprint: next, origin }: Watch) -> bool {
         let is_idle = self.by_tag.is_empty() && self.forgotten.is_empty();
         let mut is_confusable = self.precision.is_some_and(|last| last != next.precision)
             || self.forgotten.back().is_some_and(|(tag, _)| *tag > self.last_fenced);
@@ -108,33 +92,34 @@ impl<T, F: Default> InFlight<T, F> {
             is_confusable |= twin.is_some_and(|twin| next.precision == Precision::Body || *twin != origin)
                 || asked.unfenced.len() >= if asked.is_unrecognizable { 1 } else { MOST_UNFENCED };
         }
-        if is_confusable {
-            self.fence(F::default(), out, channel);
-        }
-        self.precision = Some(next.precision);
-        if next.precision != Precision::Address {
-            self.asked.get_or_insert_default().unfenced.insert(next.hash, origin);
+        is_confusable
+    }
+
+    /// For a mandatory publish, after the fence that it may need.
+    #[inline]
+    pub fn note_watched(&mut self, next: Watch) {
+        self.precision = Some(next.fingerprint.precision);
+        if next.fingerprint.precision != Precision::Address {
+            self.note_asked(next);
         }
     }
 
-    /// In place of [`InFlight::separate`]. Returns all wait for the commit, so no fence can go between them.
-    pub fn note_in_transaction(&mut self, next: Fingerprint, origin: Origin, message: &Message) {
-        let (asked, headers) = (self.asked.get_or_insert_default(), hash_headers(message));
-        if self.by_tag.is_empty() {
-            asked.twins.clear();
-        }
-        let twins =
-            asked.twins.entry(next.hash).or_insert(Twins { origin: Some(origin), headers: Some(headers) });
-        twins.origin.take_if(|first| *first != origin);
-        twins.headers.take_if(|first| *first != headers);
+    #[inline(never)]
+    fn note_asked(&mut self, next: Watch) {
+        self.asked.get_or_insert_default().unfenced.insert(next.fingerprint.hash, next.origin);
     }
 
-    pub fn fence(&mut self, purpose: F, out: &mut Vec<u8>, channel: u16) {
-        method::put(out, channel, MethodId::FLOW, &[1]);
-        self.note_fence(purpose);
+    /// In place of [`InFlight::note_watched`], in a transaction.
+    #[cold]
+    pub fn note_in_transaction(&mut self, next: Watch, header: &[u8]) {
+        let transactions = &mut self.asked.get_or_insert_default().transactions;
+        let (_, twins) = match transactions.back_mut() {
+            Some(open) if open.0 == self.last_fenced => open,
+            _ => transactions.push_back_mut((self.last_fenced, Twins::default())),
+        };
+        twins.insert(self.by_tag.last_tag() + 1, next, header);
     }
 
-    /// For a method that someone else sent, and whose answer also follows every earlier return.
     pub fn note_fence(&mut self, purpose: F) {
         self.last_fenced = self.by_tag.last_tag();
         self.fences.push_back((self.last_fenced, purpose));
@@ -150,8 +135,12 @@ impl<T, F: Default> InFlight<T, F> {
     /// The oldest fence was answered. Gives the last tag before it, and its purpose.
     pub fn pass_fence(&mut self) -> Option<(u64, F)> {
         let fence = self.fences.pop_front()?;
+        debug_assert!(fence.0 >= self.floor, "fences are answered in order");
         self.floor = fence.0;
         self.forgotten.retain(|(tag, _)| *tag > self.floor);
+        if let Some(asked) = &mut self.asked {
+            asked.transactions.pop_front_if(|ended| ended.0 < self.floor);
+        }
         Some(fence)
     }
 
@@ -189,11 +178,15 @@ impl<T, F: Default> InFlight<T, F> {
             all.next().filter(|_| all.next().is_none() && forgotten().next().is_none())
         };
         let found = self.returnable().find(|(_, sent, _)| *sent == returned).or_else(only).map(|it| it.0);
-        let is_confusable = self
-            .asked
-            .as_ref()
-            .is_some_and(|asked| asked.twins.get(&returned.hash).is_some_and(Twins::are_confusable));
-        let Some(tag) = found.filter(|_| !is_confusable) else {
+        let transaction = self.asked.as_mut().and_then(|asked| asked.transactions.front_mut());
+        let found = match transaction
+            .map(|(_, twins)| twins.identify(returned, message.head.header(), self.last_returned))
+        {
+            None | Some(Twin::First) => found,
+            Some(Twin::Tag(tag)) => Some(tag),
+            Some(Twin::Unclear) => None,
+        };
+        let Some(tag) = found else {
             if first.precision != Precision::Address {
                 self.asked.get_or_insert_default().is_unrecognizable = true;
             }
@@ -250,8 +243,8 @@ impl<T, F: Default> InFlight<T, F> {
         Some(value)
     }
 
-    pub fn holds(&mut self, tag: u64) -> bool {
-        self.by_tag.get_mut(tag).is_some()
+    pub fn holds(&self, tag: u64) -> bool {
+        self.by_tag.contains(tag)
     }
 
     pub fn oldest(&self) -> Option<&T> {
@@ -267,10 +260,9 @@ impl<T, F: Default> InFlight<T, F> {
         if let Some(asked) = &mut self.asked {
             if self.by_tag.is_empty() && self.forgotten.is_empty() {
                 asked.unfenced.clear();
-                asked.twins.clear();
             }
             asked.unfenced.shrink_to_fit();
-            asked.twins.shrink_to_fit();
+            asked.transactions.shrink_to_fit();
         }
     }
 
@@ -303,7 +295,11 @@ mod tests {
 
     fn send(in_flight: &mut InFlight<()>, message: &Message, precision: Precision) {
         let fingerprint = Fingerprint::of_message(message, precision);
-        in_flight.separate(fingerprint, Origin::UNCHANGED, &mut Vec::new(), 1);
+        let watch = Watch { fingerprint, origin: Origin::UNCHANGED };
+        if in_flight.needs_fence_before(watch) {
+            in_flight.note_fence(());
+        }
+        in_flight.note_watched(watch);
         in_flight.push(Some(fingerprint), ());
     }
 

@@ -23,7 +23,7 @@ pub struct Consumers {
     /// Whether a cancel or the requeue may be waiting to be sent.
     has_work: bool,
     unacked: Unacked,
-    /// While deliveries need a closer look.
+    /// Set while consumers are being ended, since their deliveries may have to be withheld.
     stopping: Option<Stopping>,
 }
 
@@ -48,7 +48,7 @@ enum State {
     },
 }
 
-/// At least as many deliveries as the client has not settled.
+/// An upper bound on the deliveries that the client has not settled.
 #[derive(Default)]
 struct Unacked {
     is_counted: bool,
@@ -64,7 +64,7 @@ struct Stopping {
     is_for_all: bool,
     requeue: Requeue,
     revoked_at: Option<Instant>,
-    /// Whether a delivery that cannot be requeued has come since the last look.
+    /// Whether a delivery that cannot be requeued has come since the last check.
     has_no_ack_delivery: bool,
 }
 
@@ -90,11 +90,17 @@ impl Consumer {
 }
 
 impl Consumers {
+    /// None is left, and the broker has taken back all that they held.
+    pub fn requeued() -> Self {
+        let stopping = Stopping { is_for_all: true, requeue: Requeue::Sent, ..Stopping::default() };
+        Self { stopping: Some(stopping), ..Self::default() }
+    }
+
     pub fn open_requests(&self) -> usize {
         self.awaited.len()
     }
 
-    /// For a `basic.consume`, which is given a tag if nobody would learn the broker's.
+    /// For a `basic.consume`, which is given a tag if it has none and `nowait` would hide the broker's.
     pub fn add(&mut self, consume: &mut Command) -> Result<(), Refusal> {
         if self.list.len() == MAX_CONSUMERS {
             return Err(Refusal::Unsupported("a channel can have at most 65536 consumers"));
@@ -182,7 +188,7 @@ impl Consumers {
         self.stopping.is_none() || delivery.id == MethodId::GET_OK || self.handle_late_delivery(delivery)
     }
 
-    /// What needs no ack has left its queue for good, so even a revoked consumer had better get it.
+    /// A delivery that needs no ack has left its queue for good, so even a revoked consumer gets it.
     #[cold]
     fn handle_late_delivery(&mut self, delivery: Method<'_>) -> bool {
         let tag = delivery.leading_name().unwrap_or_default();
@@ -255,7 +261,7 @@ impl Consumers {
             method::put_cancel(out, channel, &consumer.tag, true);
             consumer.state = State::Cancelled { is_awaited: false };
         }
-        // Any earlier, and a consumer would be given them again.
+        // The requeue waits for the last cancel, or a consumer would be given the messages again.
         let is_due = !self.is_consuming() && self.unacked.can_be_requeued();
         if let Some(stopping) = self.stopping.as_mut().filter(|it| is_due && it.requeue == Requeue::Wanted) {
             method::put(out, channel, MethodId::RECOVER, &[1]);

@@ -9,11 +9,11 @@ use std::sync::LazyLock;
 
 use foldhash::fast::RandomState;
 
-use crate::wire::address::WireAddress;
+use crate::wire::address::{Address, WireAddress};
 use crate::wire::content::{CC, ContentHeader, ORIGINAL_EXCHANGE, ORIGINAL_KEY};
 use crate::wire::message::Message;
 
-static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+pub(super) static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Fingerprint {
@@ -21,7 +21,7 @@ pub struct Fingerprint {
     pub(super) precision: Precision,
 }
 
-/// What a fingerprint covers. Each takes in the one before.
+/// What a fingerprint covers. Each also covers what the one before does.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Precision {
     /// Enough for a return that only moves a metric.
@@ -36,6 +36,13 @@ pub enum Precision {
 /// A hash of all that keyway may rewrite in a publish. Returns of the same origin are restored alike.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Origin(u64);
+
+/// How to recognize the return of a mandatory delivery.
+#[derive(Debug, Clone, Copy)]
+pub struct Watch {
+    pub fingerprint: Fingerprint,
+    pub origin: Origin,
+}
 
 impl Fingerprint {
     #[inline]
@@ -73,18 +80,15 @@ impl Fingerprint {
 impl Origin {
     /// Of a publish that reaches the broker as it was.
     pub const UNCHANGED: Self = Self(0);
+    /// Of a publish with other deliveries, whose return therefore stands for no other publish's.
+    pub const ONE_OF_SEVERAL: Self = Self(2);
 
-    pub fn of(address: WireAddress<'_>, header: &ContentHeader<'_>) -> Self {
+    pub fn of(address: Address<'_>, header: &ContentHeader<'_>) -> Self {
         let mut hasher = HASHER.build_hasher();
-        (address.bytes(), header.user_id).hash(&mut hasher);
+        (address.exchange, address.key, header.user_id).hash(&mut hasher);
         hash_rewritten_headers(header, &mut hasher);
         Self(hasher.finish() | 1)
     }
-}
-
-/// Of all the headers. Two messages that also share their fingerprint are routed alike.
-pub fn hash_headers(message: &Message) -> u64 {
-    HASHER.hash_one(ContentHeader::parse(message.head.header()).map(|header| header.headers.0).ok())
 }
 
 /// Of a repeated name, the broker keeps the first.

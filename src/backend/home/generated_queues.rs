@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 
 use crate::key::KeyBuf;
 
-/// Queues that go away by themselves are never struck off, so the oldest are forgotten. At least half as many stay.
+/// Queues that go away by themselves are never removed here, so the oldest are forgotten. At least half as many stay.
 const MOST: usize = 65_536;
 
 #[derive(Default)]

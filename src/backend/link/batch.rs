@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::budget::OVERHEAD;
-use super::{Permit, Precision};
+use crate::backend::budget::OVERHEAD;
+use crate::backend::channel::{Fingerprint, Origin, Precision, Watch};
+use crate::backend::{CloseKind, Failure, Permit};
 use crate::policy::Caller;
 use crate::wire::message::Message;
-use crate::wire::method::{Close, Code};
 
 pub type OutboundMessages = SmallVec<[Box<OutboundMessage>; 1]>;
 pub type Confirms = SmallVec<[(PublishId, Confirm); 1]>;
@@ -25,41 +25,42 @@ pub struct Batch {
     pub period: u64,
     pub timeout: Duration,
     pub reply: Reply,
-    pub parcels: OutboundMessages,
-    /// Held until every parcel is settled, for a publisher whose next ones may take another link.
+    pub messages: OutboundMessages,
+    /// Held until every message is settled, for a publisher whose next ones may take another link.
     pub unsettled: TaskTrackerToken,
 }
 
-/// One copy of a message, on its way over a link.
+/// One whole copy of a publish, on its way to a broker.
 #[derive(Debug)]
 pub struct OutboundMessage {
     pub message: Message,
     /// How its return is recognized. `None` if it is not mandatory.
-    pub on_return: Option<Precision>,
+    pub precision: Option<Precision>,
     /// Whether it has a `user_id` that only the broker can judge.
     pub has_unchecked_user: bool,
     /// An optional copy has a buffer of its own, and its failure is nobody's error.
     pub is_optional: bool,
-    /// `None` if nobody waits for its answer.
+    /// `None` if nobody waits for its confirm.
     pub publish_id: Option<PublishId>,
     /// Shared by the copies of one message, as its body is.
     pub permit: Arc<Permit>,
 }
 
+/// Where a batch's confirms go.
 #[derive(Debug)]
 pub enum Reply {
-    /// For an AMQP connection. No more answers can wait there than it has parcels out.
+    /// For an AMQP connection. No more confirms can wait there than it has messages on links.
     Stream { sender: mpsc::UnboundedSender<Result<Confirms, LinkBroke>>, owed: usize },
-    /// For a batch of one parcel.
+    /// For a batch of one message.
     Once(Option<oneshot::Sender<Confirm>>),
 }
 
-/// Some parcels will get no answer, because their link's task panicked.
+/// Some messages will get no confirm, because their link's task panicked.
 #[derive(Debug)]
 pub struct LinkBroke;
 
-/// Which publish of which channel an answer is for.
-#[derive(Debug, Clone, Copy, Default)]
+/// Which publish of which client channel a confirm is for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct PublishId {
     pub channel: u16,
     /// Tells a channel from an earlier one with the same number.
@@ -67,49 +68,36 @@ pub struct PublishId {
     pub publish: u64,
 }
 
+/// What became of a message on a link.
 #[derive(Debug)]
 pub enum Confirm {
-    Confirmed,
-    /// Confirmed, but no queue took it. It comes back for the publisher's return.
+    Acked,
+    /// Acked, but no queue took it.
     Returned(Box<Message>),
     Failed(Arc<Failure>),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
-    #[error("the broker nacked the message; a queue may be full")]
-    Nacked,
-    /// The broker does not have the message.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The broker may or may not have the message.
-    #[error("{0}")]
-    Unknown(String),
-    /// The broker closed the channel over this message, or would have.
-    #[error("{}", .0.text)]
-    Refused(Close),
-    /// The broker turned the login or its vhost down.
-    #[error("{}", .0.text)]
-    Login(Close),
-}
-
-impl Failure {
-    pub fn unclear_return() -> Self {
-        Self::Unknown("the broker returned a message that it had changed past recognizing".into())
+impl Confirm {
+    /// The return, if there is one, and how the delivery ended.
+    #[inline]
+    pub fn into_parts(self) -> (Option<Box<Message>>, Result<(), Arc<Failure>>) {
+        match self {
+            Self::Acked => (None, Ok(())),
+            Self::Returned(message) => (Some(message), Ok(())),
+            Self::Failed(failure) => (None, Err(failure)),
+        }
     }
 }
 
 impl Batch {
-    /// Takes out and fails the parcels for which `is_unwanted` holds.
+    /// Takes out and fails the messages for which `is_unwanted` holds.
     pub fn fail_some(
         &mut self,
         failure: impl Fn() -> Failure,
         is_unwanted: impl FnMut(&mut Box<OutboundMessage>) -> bool,
     ) {
-        let unwanted = self.parcels.drain_filter(is_unwanted);
-        self.reply.send(
-            unwanted.filter_map(|parcel| Some((parcel.publish_id?, parcel.failed(failure())))).collect(),
-        );
+        let unwanted = self.messages.drain_filter(is_unwanted);
+        self.reply.send(unwanted.filter_map(|it| Some((it.publish_id?, it.failed(failure())))).collect());
     }
 
     pub fn fail(mut self, failure: &Failure) {
@@ -118,14 +106,20 @@ impl Batch {
 }
 
 impl OutboundMessage {
+    #[inline]
+    pub fn watch(&self, origin: Origin) -> Option<Watch> {
+        let fingerprint = Fingerprint::of_message(&self.message, self.precision?);
+        Some(Watch { fingerprint, origin })
+    }
+
     /// An optional copy never closes its publisher's channel. A missing exchange just routes it nowhere.
     pub(super) fn failed(self, failure: Failure) -> Confirm {
         match failure {
-            Failure::Refused(close) if self.is_optional && close.is(Code::NOT_FOUND) => {
+            Failure::Refused(error) if self.is_optional && error.kind == CloseKind::NotFound => {
                 Confirm::Returned(self.message.into())
             }
-            Failure::Refused(close) | Failure::Login(close) if self.is_optional => {
-                Confirm::Failed(Failure::Unavailable(close.text).into())
+            failure if self.is_optional && failure.is_refusal() => {
+                Confirm::Failed(Failure::Unavailable(failure.to_string()).into())
             }
             failure => Confirm::Failed(failure.into()),
         }
@@ -140,21 +134,21 @@ impl OutboundMessage {
 impl Reply {
     pub fn stream(
         sender: mpsc::UnboundedSender<Result<Confirms, LinkBroke>>,
-        parcels: &OutboundMessages,
+        messages: &OutboundMessages,
     ) -> Self {
-        Self::Stream { sender, owed: parcels.iter().filter(|parcel| parcel.publish_id.is_some()).count() }
+        Self::Stream { sender, owed: messages.iter().filter(|it| it.publish_id.is_some()).count() }
     }
 
-    pub(super) fn send(&mut self, mut answers: Confirms) {
+    pub(super) fn send(&mut self, mut confirms: Confirms) {
         // The publisher may have gone; the message was delivered all the same.
         match self {
-            _ if answers.is_empty() => {}
+            _ if confirms.is_empty() => {}
             Self::Stream { sender, owed } => {
-                *owed -= answers.len();
-                drop(sender.send(Ok(answers)));
+                *owed -= confirms.len();
+                drop(sender.send(Ok(confirms)));
             }
             Self::Once(sender) => {
-                drop(sender.take().zip(answers.pop()).map(|(to, answer)| to.send(answer.1)))
+                drop(sender.take().zip(confirms.pop()).map(|(to, confirm)| to.send(confirm.1)))
             }
         }
     }

@@ -8,13 +8,14 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::*;
-use crate::backend::{Fingerprint, InFlight, Origin, Precision, Returned};
+use crate::backend::channel::{BrokerChannel, Fingerprint, Origin, Precision, Watch};
 use crate::testing::{header_with, seeded};
 use crate::wire::address::Address;
 use crate::wire::frame::{Frame, Kind};
+use crate::wire::message::Head;
 use crate::wire::method::{self, Close, Code, Method, MethodId};
 
-static INSIGHT: LazyLock<Arc<Metrics>> = LazyLock::new(|| Metrics::start().unwrap());
+static METRICS: LazyLock<Arc<Metrics>> = LazyLock::new(Metrics::new);
 
 #[derive(Debug, Clone)]
 enum Event {
@@ -45,10 +46,9 @@ fn message(tag: u64) -> Message {
     Message { head, body: Default::default() }
 }
 
-#[derive(Default)]
 struct World {
     ledger: Ledger,
-    in_flight: [InFlight<u64>; 3],
+    brokers: [BrokerChannel<u64>; 3],
     /// The model: for each broker, its open tags and the client's tag behind each.
     broker_open: [BTreeMap<u64, u64>; 3],
     /// The model: by client tag less one, whether any broker nacked, and whether all returned.
@@ -59,6 +59,33 @@ struct World {
 }
 
 impl World {
+    fn new() -> Self {
+        let broker = |()| {
+            let mut channel = BrokerChannel::open(1, &mut Vec::new());
+            channel.select(Method { id: MethodId::CONFIRM_SELECT, arguments: &[0] }, &mut Vec::new());
+            channel
+        };
+        let (ledger, brokers) = (Ledger::new(1, 0, METRICS.clone()), [(); 3].map(broker));
+        let (truth, returned) = Default::default();
+        Self { ledger, brokers, broker_open: Default::default(), truth, answered: BTreeMap::new(), returned }
+    }
+
+    fn hear(&mut self, broker: usize, write: impl FnOnce(&mut Vec<u8>)) {
+        let (mut bytes, mut used, metrics) = (Vec::new(), 0, METRICS.health.upstream("any"));
+        write(&mut bytes);
+        while let Some(frame) = Frame::split(&bytes[used..], 4096).unwrap() {
+            used += frame.bytes.len();
+            let (channel, ledger) = (&mut self.brokers[broker], &mut self.ledger);
+            if frame.kind == Kind::Method {
+                channel
+                    .handle_method(Method::parse(frame.payload()).unwrap(), ledger, &metrics, &mut Vec::new())
+                    .unwrap();
+            } else {
+                channel.handle_content(frame, ledger, &metrics).unwrap();
+            }
+        }
+    }
+
     fn apply(&mut self, event: Event) {
         match event {
             Event::Publish(copies) => self.publish(copies),
@@ -79,21 +106,18 @@ impl World {
             self.ledger.open_settled();
             return;
         }
-        let publish = self.ledger.open(Merge::new(count, false), MetricHandle::default(), OnReturn::AsIs);
+        let publish = self.ledger.open(Merge::of(count as u32));
         let tag = self.truth.len() as u64;
         let fingerprint = Fingerprint::of_message(&message(tag), Precision::Body);
         for (broker, returns) in
             copies.into_iter().enumerate().filter_map(|(broker, copy)| Some((broker, copy?)))
         {
-            let in_flight = &mut self.in_flight[broker];
-            in_flight.separate(fingerprint, Origin::UNCHANGED, &mut Vec::new(), 1);
-            in_flight.push(Some(fingerprint), publish);
-            self.broker_open[broker].insert(in_flight.last_tag(), tag);
+            let (channel, watch) =
+                (&mut self.brokers[broker], Watch { fingerprint, origin: Origin::UNCHANGED });
+            channel.publish(&message(tag), Some(watch), 4096, &mut Vec::new()).track(|| publish);
+            self.broker_open[broker].insert(channel.in_flight().last_tag(), tag);
             if returns {
-                let Returned::For { delivery, .. } = in_flight.returned(&message(tag), |_| {}) else {
-                    panic!("the return is not recognized");
-                };
-                self.ledger.note_return(*delivery, message(tag), &INSIGHT);
+                self.hear(broker, |out| message(tag).put_return(out, 1, 4096));
             }
         }
     }
@@ -103,10 +127,8 @@ impl World {
         for (_, tag) in self.broker_open[broker].extract_if(first..=confirm.tag, |_, _| true) {
             self.truth[tag as usize - 1].0 |= !confirm.positive;
         }
-        while let Some(publish) = self.in_flight[broker].take_confirmed(confirm) {
-            let result = if confirm.positive { Ok(()) } else { Err(Failure::Nacked.into()) };
-            self.ledger.settle(publish, result, &INSIGHT).unwrap();
-        }
+        self.hear(broker, |out| confirm.put(out, 1));
+        assert_eq!(self.ledger.take_failure(), None);
     }
 
     fn read_as_client(&mut self) {
@@ -132,7 +154,7 @@ impl World {
 
 fn written(ledger: &mut Ledger) -> Vec<(MethodId, Vec<u8>)> {
     let (mut bytes, mut methods, mut used) = (Vec::new(), Vec::new(), 0);
-    ledger.write(&mut bytes, 1, 4096);
+    ledger.write(&mut bytes, 4096);
     while let Some(frame) = Frame::split(&bytes[used..], 4096).unwrap() {
         used += frame.bytes.len();
         if frame.kind == Kind::Method {
@@ -148,7 +170,7 @@ proptest! {
 
     #[test]
     fn the_ledger_agrees_with_a_simple_model(before_select in 0..3usize, events in prop::collection::vec(event(), 0..200)) {
-        let mut world = World::default();
+        let mut world = World::new();
         (0..before_select).for_each(|_| _ = world.ledger.open_settled());
         world.ledger.select_confirms();
         events.into_iter().for_each(|event| world.apply(event));
@@ -164,13 +186,13 @@ proptest! {
 
 #[test]
 fn no_range_covers_a_publish_that_closed_the_channel() {
-    let mut ledger = Ledger::default();
+    let mut ledger = Ledger::new(1, 0, METRICS.clone());
     ledger.select_confirms();
-    let [first, second, third] =
-        [(); 3].map(|()| ledger.open(Merge::new(1, false), MetricHandle::default(), OnReturn::Nothing));
-    let refused = Failure::Refused(Close::new(Code::NOT_FOUND, "no exchange"));
-    assert!(ledger.settle(second, Err(refused.into()), &INSIGHT).is_err());
-    [first, third].into_iter().for_each(|publish| ledger.settle(publish, Ok(()), &INSIGHT).unwrap());
+    let [first, second, third] = [(); 3].map(|()| ledger.open(Merge::of(1)));
+    let refused = Arc::new(Failure::Refused(Close::new(Code::NOT_FOUND, "no exchange").into()));
+    ledger.settle(second, Err(refused.clone()));
+    [first, third].into_iter().for_each(|publish| ledger.settle(publish, Ok(())));
+    assert_eq!([ledger.take_failure(), ledger.take_failure()], [Some(refused), None]);
 
     let confirms = written(&mut ledger);
     let confirms = confirms.iter().map(|(id, arguments)| Ack::parse(Method { id: *id, arguments }).unwrap());

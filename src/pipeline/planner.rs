@@ -1,0 +1,263 @@
+//! From the rules' decision on a publish to its plan: the checks that need its header, and each copy's way and bytes.
+
+use std::hint::cold_path;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::merge::OnReturn;
+use super::plan::{Copies, Copy, Plan, Route};
+use super::request::{ClientChannel, Request, Via};
+use super::rewrite::{Rewriter, changes_header, restore};
+use super::vet::vet_for_link;
+use crate::auth::Principal;
+use crate::backend::channel::{Fingerprint, Origin, Precision, Watch};
+use crate::backend::{Budget, Probes};
+use crate::key::{self, REPLY_QUEUE};
+use crate::policy::{Decision, Delivery, Refusal};
+use crate::wire::content::{ContentHeader, Property};
+use crate::wire::handshake::rabbitmq_version;
+use crate::wire::message::Head;
+
+/// Their returns come only at the commit, so waiting would not make room for more.
+const MAX_MANDATORY_IN_TRANSACTION: usize = 65_536;
+
+/// `'a` is for what a plan may borrow.
+#[derive(Clone, Copy)]
+pub struct Planner<'a, 'p> {
+    pub principal: &'p Principal,
+    pub request: Request<'a>,
+    pub header: &'p ContentHeader<'a>,
+    pub decision: &'a Decision,
+}
+
+/// Which kind of [`Plan`] a publish gets.
+#[derive(Clone, Copy)]
+pub enum Way<'a> {
+    /// The original is kept to undo the rewriting in a return.
+    Stream {
+        delivery: &'a Delivery,
+        channel: ClientChannel,
+        keeps_original: bool,
+    },
+    Buffer,
+    Discard,
+}
+
+impl Way<'_> {
+    #[inline(always)]
+    pub fn takes_budget(self) -> bool {
+        matches!(self, Self::Buffer | Self::Stream { keeps_original: true, .. })
+    }
+}
+
+impl<'a> Planner<'a, '_> {
+    #[inline(always)]
+    pub fn authorize(&self) -> Result<(), Box<Refusal>> {
+        let Self { principal, header, .. } = *self;
+        let limit = match self.request.via {
+            Via::Amqp { .. } => principal.snapshot.limits.max_message_bytes.get(),
+            Via::Http { .. } => principal.snapshot.limits.max_http_body(),
+        };
+        if header.body_size > limit as u64 {
+            cold_path();
+            return Err(Refusal::TooLarge { size: header.body_size, limit }.into());
+        }
+        if let Some(refusal) = &self.decision.refusal {
+            cold_path();
+            return Err(refusal.clone());
+        }
+        // Under the client's own login the broker checks this, and knows who may impersonate.
+        if let Some(claimed) = header.user_id
+            && principal.borrows_logins()
+            && !principal.is_called(claimed)
+        {
+            cold_path();
+            return Err(Refusal::ForgedUser {
+                claimed: key::text(claimed),
+                login: principal.login.user.clone(),
+            }
+            .into());
+        }
+        match self.request.via {
+            Via::Amqp { successor: Some(next), .. } => {
+                next.refusal_of(self.request.address, header).map_or(Ok(()), Err)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn way(&self) -> Way<'a> {
+        let via = self.request.via;
+        // In a transaction no fence can tell returns apart, so their bodies must.
+        let needs_body = via.wants_return() && via.is_transactional();
+        match &self.decision.deliveries[..] {
+            [delivery] if let Some(channel) = self.channel_for(delivery).filter(|_| !needs_body) => {
+                let keeps_original = via.wants_return()
+                    && (Some(self.decision.address(delivery)) != self.request.wire_address
+                        || changes_header(self.principal, self.header, delivery));
+                Way::Stream { delivery, channel, keeps_original }
+            }
+            [] if !via.wants_return() => Way::Discard,
+            _ => Way::Buffer,
+        }
+    }
+
+    /// The client's own channel, if the delivery takes that.
+    ///
+    /// An optional copy takes a link even to home, so that its failure cannot close the client's channel.
+    /// The exceptions are what only that channel can do.
+    #[inline(always)]
+    fn channel_for(&self, delivery: &Delivery) -> Option<ClientChannel> {
+        let channel = self.request.via.channel()?;
+        let needs_channel =
+            || channel.is_transactional || self.header.property(Property::ReplyTo) == Some(REPLY_QUEUE);
+        (delivery.upstream == self.principal.caller.home && (!delivery.is_optional || needs_channel()))
+            .then_some(channel)
+    }
+
+    pub fn link_deliveries(&self) -> impl Iterator<Item = &'a Delivery> {
+        self.decision.deliveries.iter().filter(|delivery| self.channel_for(delivery).is_none())
+    }
+
+    /// `fingerprint` is that of the first delivery's address.
+    #[inline(always)]
+    pub fn plan(
+        &self,
+        way: Way<'a>,
+        fingerprint: Fingerprint,
+        rewriter: &'a mut Rewriter,
+        budget: &Arc<Budget>,
+        probes: &Probes,
+    ) -> Result<(Plan<'a>, OnReturn), Box<Refusal>> {
+        let (delivery, channel, keeps_original) = match way {
+            Way::Stream { delivery, channel, keeps_original } => (delivery, channel, keeps_original),
+            Way::Buffer => {
+                let copies = self.copies(rewriter, budget, probes)?;
+                let keeps_original = self.request.via.wants_return() && copies.returned.is_none();
+                return Ok((Plan::Buffer(copies), self.on_return(keeps_original, budget)));
+            }
+            Way::Discard => return Ok((Plan::Discard, OnReturn::Nothing)),
+        };
+        let header = rewriter.header_for(self.principal, self.request.address, self.header, delivery);
+        check_home_copy(header, channel)?;
+        let watch = if self.request.via.wants_return() {
+            let origin = if keeps_original { self.origin() } else { Origin::UNCHANGED };
+            Some(Watch { fingerprint: fingerprint.with_header(header), origin })
+        } else {
+            self.is_watched().then_some(Watch { fingerprint, origin: Origin::UNCHANGED })
+        };
+        let plan = Plan::Stream { address: self.decision.address(delivery), header, watch };
+        Ok((plan, self.on_return(keeps_original, budget)))
+    }
+
+    /// Takes `self` by value, so that the streaming path need not keep it in memory.
+    #[inline(never)]
+    fn copies(
+        self,
+        rewriter: &mut Rewriter,
+        budget: &Arc<Budget>,
+        probes: &Probes,
+    ) -> Result<Box<Copies>, Box<Refusal>> {
+        let Self { principal, request: Request { address, via, .. }, header, decision } = self;
+        let mut list = SmallVec::<[Copy; 1]>::new();
+        for delivery in &decision.deliveries {
+            let (to, payload) = (
+                decision.address(delivery).parts(),
+                rewriter.header_for(principal, address, header, delivery),
+            );
+            let route = match self.channel_for(delivery) {
+                Some(channel) => check_home_copy(payload, channel).map(|()| Route::Home)?,
+                None if via.is_transactional() => {
+                    return Err(Refusal::Unsupported(
+                        "a transaction cannot leave the home broker, and this key does",
+                    )
+                    .into());
+                }
+                None => vet_for_link(header, to.exchange).map(|()| Route::Link(delivery.upstream))?,
+            };
+            let is_awaited = route == Route::Home || decision.awaits(delivery, via.asks_if_routed());
+            list.push(Copy {
+                head: Head::new(to, payload),
+                route,
+                is_optional: delivery.is_optional,
+                is_awaited,
+            });
+        }
+        let returned = list.is_empty().then(|| {
+            let head = Head::new(address, header.payload);
+            // A return has no `BCC`.
+            if header.has_copies { restore(&head, &head) } else { head }
+        });
+        let size = header.body_size as usize + list.iter().map(|copy| copy.head.size()).sum::<usize>();
+        Ok(Box::new(Copies {
+            list,
+            precision: self.precision(probes),
+            has_unchecked_user: principal.has_unchecked_user(header),
+            permit: budget.acquire(size).into(),
+            returned,
+            origin: match decision.deliveries.len() {
+                _ if !via.wants_return() => Origin::UNCHANGED,
+                0 | 1 => self.origin(),
+                _ => Origin::ONE_OF_SEVERAL,
+            },
+        }))
+    }
+
+    /// For the copies of a message that is held whole.
+    fn precision(&self, probes: &Probes) -> Option<Precision> {
+        match self.request.via {
+            Via::Amqp { mandatory: true, .. } => Some(Precision::Body),
+            Via::Amqp { mandatory: false, .. } => self.is_watched().then_some(Precision::Address),
+            Via::Http { mandatory } => {
+                let returns_replies = |upstream| {
+                    let properties =
+                        probes.server_properties(&self.principal.snapshot.upstream(upstream).name);
+                    properties.as_ref().and_then(rabbitmq_version) < Some([4, 2, 0])
+                };
+                let may_return_falsely = self.decision.direct_replies(self.header).any(returns_replies)
+                    || (mandatory != Some(true) && self.may_be_delayed());
+                (!may_return_falsely).then_some(Precision::Body)
+            }
+        }
+    }
+
+    /// Whether keyway makes a publish mandatory on its own, to count what the broker drops.
+    #[inline(always)]
+    fn is_watched(&self) -> bool {
+        self.decision.watch_returns && !self.request.via.is_transactional() && !self.may_be_delayed()
+    }
+
+    #[inline(always)]
+    fn may_be_delayed(&self) -> bool {
+        self.principal.snapshot.may_be_delayed(&self.principal.caller, self.decision, self.header)
+    }
+
+    #[inline(always)]
+    fn origin(&self) -> Origin {
+        Origin::of(self.request.address, self.header)
+    }
+
+    #[inline(always)]
+    fn on_return(&self, keeps_original: bool, budget: &Arc<Budget>) -> OnReturn {
+        match self.request.via.wants_return() {
+            true if keeps_original => OnReturn::restoring(self.request.address, self.header.payload, budget),
+            true => OnReturn::AsIs,
+            false => OnReturn::Nothing,
+        }
+    }
+}
+
+#[inline(always)]
+fn check_home_copy(header: &[u8], channel: ClientChannel) -> Result<(), Box<Refusal>> {
+    if header.len() > channel.frame_max {
+        cold_path();
+        return Err(Refusal::HeaderTooLarge { size: header.len(), limit: channel.frame_max }.into());
+    }
+    if channel.is_transactional && channel.in_flight >= MAX_MANDATORY_IN_TRANSACTION {
+        cold_path();
+        return Err(Refusal::Unsupported("a transaction can hold at most 65536 mandatory publishes").into());
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! A publish as a listener hands it to the pipeline: all but its body.
+
+use crate::auth::Principal;
+use crate::metrics::Protocol;
+use crate::wire::address::{Address, WireAddress};
+
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub address: Address<'a>,
+    /// `None` for an address that is too long for the wire.
+    pub wire_address: Option<WireAddress<'a>>,
+    /// The payload of the header frame.
+    pub header: &'a [u8],
+    pub via: Via<'a>,
+    pub waivers: Waivers,
+}
+
+#[derive(Clone, Copy)]
+pub enum Via<'a> {
+    Amqp {
+        mandatory: bool,
+        channel: ClientChannel,
+        /// The client under newer rules, which give it another home. They must allow the publish too.
+        successor: Option<&'a Principal>,
+    },
+    Http {
+        mandatory: Option<bool>,
+    },
+}
+
+/// An AMQP client's own channel on its home broker.
+#[derive(Clone, Copy)]
+pub struct ClientChannel {
+    pub frame_max: usize,
+    pub is_transactional: bool,
+    pub in_flight: usize,
+}
+
+/// The pauses that this publish does not take, because waiting would do more harm than going on.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Waivers {
+    /// It is still refused at twice the budget.
+    pub budget: bool,
+    pub share: bool,
+    pub rate: bool,
+}
+
+impl Via<'_> {
+    #[inline(always)]
+    pub fn protocol(self) -> Protocol {
+        match self {
+            Self::Amqp { .. } => Protocol::Amqp,
+            Self::Http { .. } => Protocol::Http,
+        }
+    }
+
+    #[inline(always)]
+    pub fn channel(self) -> Option<ClientChannel> {
+        if let Self::Amqp { channel, .. } = self { Some(channel) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn is_transactional(self) -> bool {
+        self.channel().is_some_and(|channel| channel.is_transactional)
+    }
+
+    /// Whether the publisher gets the message back if no queue takes it.
+    #[inline(always)]
+    pub fn wants_return(self) -> bool {
+        matches!(self, Self::Amqp { mandatory: true, .. })
+    }
+
+    /// Whether the publisher is told if no queue takes it.
+    #[inline(always)]
+    pub fn asks_if_routed(self) -> bool {
+        !matches!(self, Self::Amqp { mandatory: false, .. })
+    }
+}
