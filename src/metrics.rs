@@ -4,6 +4,7 @@
 
 mod deliveries;
 mod distinct;
+mod encode;
 mod export;
 mod family;
 mod health;

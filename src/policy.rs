@@ -3,6 +3,7 @@
 //! Start at [`Snapshot::decide`] for a publish, and at [`Snapshot::rule_on`] for a declare, bind or consume.
 
 mod access;
+mod arguments;
 mod command;
 mod contract;
 mod decide;
@@ -29,13 +30,15 @@ use exchange::{Compiler, Exchanges};
 use tenant::Tenants;
 use upstreams::Upstreams;
 
+pub use crate::config::schema::ANYONE;
 pub use access::KnownQueues;
-pub use command::{ALTERNATE_EXCHANGE, Action, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Ruling};
+pub use arguments::{ALTERNATE_EXCHANGE, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY};
+pub use command::{Action, Ruling};
 pub use contract::has_forbidden;
 pub use decide::Scratch;
 pub use decision::{Copies, Decision, Delivery, Note, Prefix};
 pub use refusal::{Reason, Refusal};
-pub use tenant::{ANYONE, Caller, UnusableName};
+pub use tenant::{Caller, UnusableName};
 pub use upstreams::UpstreamId;
 
 /// One version of the rules. It never changes: a reload makes another.
@@ -135,7 +138,7 @@ impl Snapshot {
         let Ok(Some(caller)) = self.caller(tenant) else { return Vec::new() };
         let prefixes = self
             .exchanges
-            .get(&caller, exchange.as_bytes())
+            .get(caller.view(), exchange.as_bytes())
             .into_iter()
             .flat_map(|exchange| exchange.prefixes.iter());
         prefixes.map(crate::key::text).collect()

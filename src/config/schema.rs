@@ -24,6 +24,9 @@ pub use exchange::{Binding, Contract, Deliver, Destination, Exchange, ExchangeKi
 pub use expectation::{Expectation, ExpectedDelivery, Outcome, Test};
 pub use values::{ListenAddress, Secret};
 
+/// The tenant that stands for every other login.
+pub const ANYONE: &str = "*";
+
 pub type Text = Spanned<String>;
 pub type Named<T> = BTreeMap<Text, T>;
 

@@ -1,9 +1,10 @@
 //! The counts as Prometheus reads them.
 
 use prometheus::TextEncoder;
-use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::MetricType;
 
 use super::Metrics;
+use super::encode::metric_family;
 use super::specs::Counter;
 
 impl Metrics {
@@ -25,7 +26,7 @@ impl Metrics {
         let folded: Vec<_> = self.positions.list().into_iter().map(|place| (place.into(), 1.0)).collect();
         if !folded.is_empty() {
             let help = "1 for the position after these words, which keeps taking new values and is folded in shapes.";
-            families.push(exported(
+            families.push(metric_family(
                 "keyway_high_cardinality",
                 help,
                 MetricType::GAUGE,
@@ -35,36 +36,4 @@ impl Metrics {
         }
         TextEncoder::new().encode_to_string(&families)
     }
-}
-
-/// A counter or a gauge, from each series' label values and number.
-pub fn exported(
-    name: &str,
-    help: &str,
-    kind: MetricType,
-    labels: &[&str],
-    rows: Vec<(Vec<String>, f64)>,
-) -> MetricFamily {
-    let metric = |(values, number): (Vec<String>, f64)| {
-        let pairs = labels.iter().zip(values).map(|(name, value)| {
-            let mut pair = LabelPair::default();
-            pair.set_name(name.to_string());
-            pair.set_value(value);
-            pair
-        });
-        // The encoder reads the one that the family's type names.
-        let mut metric = Metric::from_label(pairs.collect());
-        let (mut counter, mut gauge) = (proto::Counter::default(), proto::Gauge::default());
-        counter.set_value(number);
-        gauge.set_value(number);
-        metric.set_counter(counter);
-        metric.set_gauge(gauge);
-        metric
-    };
-    let mut family = MetricFamily::default();
-    family.set_name(name.into());
-    family.set_help(help.into());
-    family.set_field_type(kind);
-    family.set_metric(rows.into_iter().map(metric).collect());
-    family
 }

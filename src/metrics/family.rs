@@ -12,24 +12,16 @@ use parking_lot::{Mutex, MutexGuard};
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::{MetricFamily, MetricType};
 
-use super::export::exported;
+use super::encode::metric_family;
 use super::labels::{Labels, OTHER};
 use super::signals::Signals;
+use super::specs::Spec;
 
 /// Slots kept for the series in which every open label is folded. Those must always fit.
 const LAST_RESORT: usize = 20;
 /// Slots kept for swapping in a newly frequent series.
 pub const SWAPS: usize = 8;
 const SAMPLES: usize = 2048;
-
-pub struct Spec {
-    pub name: &'static str,
-    pub help: &'static str,
-    pub labels: &'static [&'static str],
-    /// How many labels, from the first, a client can influence. The rest have few values.
-    pub open_labels: usize,
-    pub capacity: usize,
-}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Slot(u16);
@@ -299,6 +291,6 @@ impl Collector for Family {
         let Spec { name, help, labels, .. } = *self.0.spec;
         let rows =
             self.series().into_iter().map(|(labels, _, count)| (labels.values().collect(), count as f64));
-        vec![exported(name, help, MetricType::COUNTER, labels, rows.collect())]
+        vec![metric_family(name, help, MetricType::COUNTER, labels, rows.collect())]
     }
 }

@@ -14,7 +14,7 @@ use prometheus::{
 
 use super::Protocol;
 use super::deliveries::{Delivered, Deliveries};
-use super::export::exported;
+use super::encode::metric_family;
 use crate::policy::Snapshot;
 
 const CONFIRM_BUCKETS: [f64; 9] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0, 5.0];
@@ -205,6 +205,6 @@ impl Health {
             Delivered::NAMES.map(|(result, label)| (vec![label.into(), name.clone()], total(result)))
         });
         let (name, help) = ("keyway_deliveries_total", "What became of deliveries.");
-        exported(name, help, MetricType::COUNTER, &["result", "upstream"], rows.collect())
+        metric_family(name, help, MetricType::COUNTER, &["result", "upstream"], rows.collect())
     }
 }

@@ -1,6 +1,13 @@
 //! The counters whose labels a client can influence. Their capacities leave room for the rest within 2,000 series.
 
-use super::family::Spec;
+pub struct Spec {
+    pub name: &'static str,
+    pub help: &'static str,
+    pub labels: &'static [&'static str],
+    /// How many labels, from the first, a client can influence. The rest have few values.
+    pub open_labels: usize,
+    pub capacity: usize,
+}
 
 #[derive(Debug, Clone, Copy)]
 pub enum Counter {

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use super::command::{ALTERNATE_EXCHANGE, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY};
+use super::arguments::{ALTERNATE_EXCHANGE, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY};
 use super::grants::{Gap, Grants};
 use super::{Caller, Refusal, Scratch, Snapshot};
 use crate::config::schema::{ExchangeKind, Mode};
@@ -139,7 +139,7 @@ impl<'a> Access<'a> {
 
     fn broker_type(&self, exchange: &[u8]) -> Option<ExchangeKind> {
         ExchangeKind::of_built_in(exchange)
-            .or_else(|| self.snapshot.exchanges.get(self.caller, exchange)?.broker_type)
+            .or_else(|| self.snapshot.exchanges.get(self.caller.view(), exchange)?.broker_type)
     }
 
     /// Whether `grants` allow, on `target`, every key that this binding of `source` could match.

@@ -3,6 +3,7 @@
 //! A command is first rewritten to what the broker would make of it, so that exactly what was judged is sent.
 
 use super::access::Access;
+use super::arguments::{ALTERNATE_EXCHANGE, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY};
 use super::{Caller, KnownQueues, Refusal, Scratch, Snapshot};
 use crate::config::schema::Mode;
 use crate::key::{self, KeyBuf};
@@ -10,10 +11,6 @@ use crate::wire::MAX_SHORT_STRING;
 use crate::wire::command::Command;
 use crate::wire::method::MethodId;
 use crate::wire::table::Value;
-
-pub const DEAD_LETTER_EXCHANGE: &[u8] = b"x-dead-letter-exchange";
-pub const DEAD_LETTER_KEY: &[u8] = b"x-dead-letter-routing-key";
-pub const ALTERNATE_EXCHANGE: &[u8] = b"alternate-exchange";
 
 #[derive(Debug)]
 pub struct Ruling {
@@ -67,8 +64,8 @@ impl Snapshot {
 
     /// Whether the exchange is local, and no exchange of the home broker stands for it in declares and binds.
     pub fn is_hidden(&self, caller: &Caller, name: &[u8]) -> bool {
-        let exchange = self.exchanges.get(caller, name);
-        exchange.is_some_and(|exchange| !self.exchanges.has_namesake_at_home(caller, exchange))
+        let exchange = self.exchanges.get(caller.view(), name);
+        exchange.is_some_and(|exchange| !self.exchanges.has_namesake_at_home(caller.view(), exchange))
     }
 
     fn mind_local_exchanges(&self, caller: &Caller, command: &Command) -> Result<Action, Refusal> {
@@ -100,7 +97,7 @@ impl Snapshot {
     /// Binding and dead-letter keys must meet the keys that publishes will have.
     fn normalize_keys(&self, caller: &Caller, command: &mut Command) -> Result<(), Refusal> {
         let normalized = |exchange: &[u8], key: &[u8]| -> Result<KeyBuf, Refusal> {
-            let rules = self.exchanges.get(caller, exchange);
+            let rules = self.exchanges.get(caller.view(), exchange);
             let normalized = rules.map_or_else(|| key.into(), |exchange| exchange.normalizer.apply(key));
             if normalized.len() > MAX_SHORT_STRING {
                 Err(Refusal::KeyTooLong(normalized.len()))

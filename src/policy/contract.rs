@@ -3,7 +3,7 @@
 use std::fmt::Arguments;
 
 use super::Refusal;
-use super::decide::Verdict;
+use super::refusal::Checked;
 use crate::config::schema::{self, Forbidden, Mode};
 use crate::key::shape::{self, Found, Id};
 use crate::key::split::Split;
@@ -25,7 +25,7 @@ impl Contract {
     }
 
     #[inline(always)]
-    pub fn check(&self, exchange: &[u8], key: &Split, ids: &[Found], walk: &mut Walk) -> Verdict {
+    pub fn check(&self, exchange: &[u8], key: &Split, ids: &[Found], walk: &mut Walk) -> Checked {
         let broken = |rule: Arguments<'_>, word: Option<&[u8]>| Err(breach(exchange, key.key(), rule, word));
         for &forbidden in &self.forbid {
             if let found @ Some(_) = find_forbidden(forbidden, key, ids) {

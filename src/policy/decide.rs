@@ -3,6 +3,7 @@
 use std::hint::cold_path;
 
 use super::exchange::{Exchange, NameId, Query, Route, Routing};
+use super::refusal::Checked;
 use super::rename::OldKey;
 use super::{Caller, Copies, Decision, Delivery, Note, Refusal, Snapshot, UpstreamId};
 use crate::config::schema::Mode;
@@ -19,9 +20,6 @@ const MAX_COPIES: usize = 1024;
 
 /// Of a key that is refused for its length, the decision keeps this much.
 const LONGEST_SHOWN: usize = 1024;
-
-/// Boxed, so that passing every step costs no more than a null pointer.
-pub(super) type Verdict = Result<(), Box<Refusal>>;
 
 /// Working memory for decisions.
 #[derive(Debug, Default)]
@@ -91,7 +89,7 @@ impl Snapshot {
         header: &ContentHeader<'_>,
         Scratch { matcher, walk, key, entrance }: &mut Scratch,
         decision: &mut Decision,
-    ) -> Verdict {
+    ) -> Checked {
         // Over HTTP these can have any length, and splitting takes memory for each word.
         key.load(&address.key[..address.key.len().min(LONGEST_SHOWN)]);
         if address.exchange.len() > MAX_SHORT_STRING {
@@ -102,7 +100,7 @@ impl Snapshot {
         if entrance.caller != Some(caller.id) || entrance.name != address.exchange {
             entrance.change_to(self, caller, address.exchange, matcher);
         }
-        let exchange = entrance.exchange.and_then(|name| self.exchanges.by_id(caller, name));
+        let exchange = entrance.exchange.and_then(|name| self.exchanges.by_id(caller.view(), name));
         // Brokers before 4.2 return a direct reply although they delivered it.
         decision.watch_returns = exchange.is_none_or(|exchange| exchange.watch_returns)
             && !address.key.starts_with(key::REPLY_ADDRESS);
@@ -176,7 +174,7 @@ impl Case<'_> {
         mut is_changed: bool,
         header: &ContentHeader<'_>,
         walk: &mut Routing,
-    ) -> Verdict {
+    ) -> Checked {
         let mut copies = if header.has_copies { Some(self.copy_keys(header)?) } else { None };
         self.check(key, copies.as_ref().map(|copies| &copies.last))?;
         if let Some(copies) = &copies {
@@ -194,7 +192,7 @@ impl Case<'_> {
             return Ok(());
         };
         let query = Query { key, copies: copies.map(|copies| &copies.last), headers: header.headers };
-        walk.run(&self.snapshot.exchanges, self.caller, exchange, &query, self.matcher);
+        walk.run(&self.snapshot.exchanges, self.caller.view(), exchange, &query, self.matcher);
         walk.matched.iter().for_each(|&rule| self.decision.used.push(rule));
         self.decision.depends_on_headers |= walk.read_headers;
         if walk.used_alternate && !walk.reached.is_empty() {
@@ -216,7 +214,7 @@ impl Case<'_> {
     }
 
     #[inline(never)]
-    fn restore_old_keys(&mut self, key: &mut Split, copies: &mut Copies) -> Verdict {
+    fn restore_old_keys(&mut self, key: &mut Split, copies: &mut Copies) -> Checked {
         self.old_keys.drain(..).for_each(|old| old.restore(key, copies));
         // Normalizing may have made the old key longer than it was published.
         check_length(key.key())
@@ -235,7 +233,7 @@ impl Case<'_> {
     }
 
     #[inline(always)]
-    fn check(&mut self, key: &Split, copies: Option<&Copies>) -> Verdict {
+    fn check(&mut self, key: &Split, copies: Option<&Copies>) -> Checked {
         let (name, caller) = (self.address.exchange, self.caller);
         let granted = self.permit(key).and_then(|()| each_split(copies, |key| self.permit(key)));
         granted.or_else(|refusal| self.report_or_refuse(caller.mode(), refusal))?;
@@ -252,7 +250,7 @@ impl Case<'_> {
     }
 
     #[inline(always)]
-    fn permit(&mut self, key: &Split) -> Verdict {
+    fn permit(&mut self, key: &Split) -> Checked {
         let (exchange, walk) = (self.address.exchange, &mut self.matcher.walk);
         match &self.caller.grants {
             Some(grants) if !grants.may_publish(exchange, self.grants, key, walk) => {
@@ -266,7 +264,7 @@ impl Case<'_> {
     }
 
     #[cold]
-    fn report_or_refuse(&mut self, mode: Mode, refusal: Box<Refusal>) -> Verdict {
+    fn report_or_refuse(&mut self, mode: Mode, refusal: Box<Refusal>) -> Checked {
         if mode == Mode::Enforce {
             return Err(refusal);
         }
@@ -327,7 +325,7 @@ impl Case<'_> {
 }
 
 #[inline(always)]
-fn each_split(copies: Option<&Copies>, mut check: impl FnMut(&Split) -> Verdict) -> Verdict {
+fn each_split(copies: Option<&Copies>, mut check: impl FnMut(&Split) -> Checked) -> Checked {
     let Some(copies) = copies else { return Ok(()) };
     copies.iter().try_for_each(|key| check(&Split::new(key)))
 }
@@ -350,7 +348,7 @@ fn copies_of(header: &ContentHeader<'_>, will_be_matched: bool) -> Result<Copies
 }
 
 #[inline]
-fn check_length(key: &[u8]) -> Verdict {
+fn check_length(key: &[u8]) -> Checked {
     if key.len() <= MAX_SHORT_STRING {
         return Ok(());
     }

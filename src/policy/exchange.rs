@@ -5,10 +5,10 @@ mod walk;
 
 use foldhash::{HashMap, HashSet};
 
+use super::UpstreamId;
 use super::contract::Contract;
 use super::prefixes::Prefixes;
 use super::rename::Renames;
-use super::{Caller, UpstreamId};
 use crate::config::schema::ExchangeKind;
 use crate::key::KeyBuf;
 use crate::key::normalize::Normalizer;
@@ -47,6 +47,13 @@ pub(super) struct NameNeeds {
 pub(super) struct OwnExchanges {
     section: Section,
     needs: NameNeeds,
+}
+
+/// What routing needs to know of a tenant.
+#[derive(Clone, Copy)]
+pub(super) struct TenantView<'a> {
+    pub home: UpstreamId,
+    pub own: &'a OwnExchanges,
 }
 
 #[derive(Debug)]
@@ -109,8 +116,8 @@ pub(super) enum Route {
 }
 
 impl Exchanges {
-    pub fn get<'a>(&'a self, caller: &'a Caller, name: &[u8]) -> Option<&'a Exchange> {
-        self.by_id(caller, self.id_of(name)?)
+    pub fn get<'a>(&'a self, tenant: TenantView<'a>, name: &[u8]) -> Option<&'a Exchange> {
+        self.by_id(tenant, self.id_of(name)?)
     }
 
     pub fn id_of(&self, name: &[u8]) -> Option<NameId> {
@@ -118,9 +125,8 @@ impl Exchanges {
     }
 
     #[inline(always)]
-    pub fn by_id<'a>(&'a self, caller: &'a Caller, name: NameId) -> Option<&'a Exchange> {
-        let own =
-            Some(&caller.exchanges.section).filter(|own| !own.is_empty()).and_then(|own| own.get(&name));
+    pub fn by_id<'a>(&'a self, tenant: TenantView<'a>, name: NameId) -> Option<&'a Exchange> {
+        let own = Some(&tenant.own.section).filter(|own| !own.is_empty()).and_then(|own| own.get(&name));
         own.or_else(|| self.shared.get(name as usize)?.as_deref())
     }
 

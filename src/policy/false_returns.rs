@@ -21,7 +21,8 @@ impl Snapshot {
             declared.filter(|it| it.name.0.as_bytes() == exchange).map(|it| &it.kind.0).next();
         // A delayed exchange may have the `broker_type` that it routes by, but then it cannot be watched.
         let has_plain_type = || {
-            let rules = self.exchanges.get(caller, exchange).filter(|_| delivery.upstream == caller.home);
+            let rules =
+                self.exchanges.get(caller.view(), exchange).filter(|_| delivery.upstream == caller.home);
             rules.is_some_and(|rules| rules.broker_type.is_some() && rules.watch_returns)
         };
         exchange.is_empty()

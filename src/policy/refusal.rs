@@ -33,6 +33,9 @@ pub enum Refusal {
     Unsupported(&'static str),
 }
 
+/// The result of one check of a publish. The refusal is boxed, so that passing costs no more than a null pointer.
+pub(super) type Checked = Result<(), Box<Refusal>>;
+
 /// The kind of a refusal. It decides the reply code, and labels the metric.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reason {

@@ -6,15 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::exchange::{Compiler, Exchanges, OwnExchanges};
+use super::exchange::{Compiler, Exchanges, OwnExchanges, TenantView};
 use super::grants::{GrantTemplates, Grants};
 use super::{Snapshot, UpstreamId, Upstreams};
-use crate::config::schema::{self, Rate, Rules, Secret, Text};
+use crate::config::schema::{self, ANYONE, Rate, Rules, Secret, Text};
 use crate::config::{Problems, Spanned};
 use crate::wire::is_short_name;
 
-/// The tenant that stands for every other login.
-pub const ANYONE: &str = "*";
 const MOST_REMEMBERED: usize = 4096;
 
 /// A tenant under its name. It is valid with the snapshot that made it.
@@ -31,6 +29,13 @@ pub struct Caller {
     /// `None` for an unrestricted tenant.
     pub(super) grants: Option<Grants>,
     pub(super) exchanges: Arc<OwnExchanges>,
+}
+
+impl Caller {
+    #[inline(always)]
+    pub(super) fn view(&self) -> TenantView<'_> {
+        TenantView { home: self.home, own: &self.exchanges }
+    }
 }
 
 /// With such a name, `acme` could reach into the keys of `acme.eu`, or of `Acme`.

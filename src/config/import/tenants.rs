@@ -9,8 +9,8 @@ use super::permissions::{User, users};
 use super::vhost::Destination;
 use super::{Options, Warnings};
 use crate::config::emit;
+use crate::config::schema::ANYONE;
 
-const ANYONE: &str = "*";
 const MOST_LISTED: usize = 5;
 
 pub struct Tenants<'a> {

@@ -1,9 +1,9 @@
 //! Following bindings and alternates from exchange to exchange, as RabbitMQ does.
 
-use super::{Binding, Exchange, Exchanges, Index, NameId, RouteId, Router, Target};
+use super::{Binding, Exchange, Exchanges, Index, NameId, RouteId, Router, Target, TenantView};
 use crate::key::split::Split;
 use crate::matcher;
-use crate::policy::{Caller, Copies, UpstreamId};
+use crate::policy::{Copies, UpstreamId};
 use crate::wire::content::BCC;
 use crate::wire::table::Table;
 
@@ -42,7 +42,7 @@ impl Routing {
     pub fn run(
         &mut self,
         exchanges: &Exchanges,
-        caller: &Caller,
+        tenant: TenantView<'_>,
         start: &Exchange,
         query: &Query<'_>,
         scratch: &mut matcher::Scratch,
@@ -51,29 +51,29 @@ impl Routing {
         let mut next = Some((start, false));
         while let Some((exchange, is_optional)) = next {
             match &exchange.router {
-                Some(router) => self.visit(router, is_optional, caller, query, scratch),
+                Some(router) => self.visit(router, is_optional, tenant, query, scratch),
                 None => self.reached.push(Reached {
-                    upstream: caller.home,
+                    upstream: tenant.home,
                     route: exchange.namesake,
                     is_optional,
                 }),
             }
             let has_more = self.pending.iter().any(|pending| !pending.is_empty());
-            next = if has_more { self.next_exchange(exchanges, caller, start) } else { None };
+            next = if has_more { self.next_exchange(exchanges, tenant, start) } else { None };
         }
         self.drop_repeats();
     }
 
     /// Every destination that some message could reach from `start`.
-    fn run_all(&mut self, exchanges: &Exchanges, caller: &Caller, start: &Exchange) {
+    fn run_all(&mut self, exchanges: &Exchanges, tenant: TenantView<'_>, start: &Exchange) {
         self.begin();
         let mut next = Some(start);
         while let Some(exchange) = next {
             if let Some(router) = &exchange.router {
-                router.bindings.iter().for_each(|&binding| self.follow(binding, false, caller));
+                router.bindings.iter().for_each(|&binding| self.follow(binding, false, tenant));
                 self.pending[0].extend(router.alternate);
             }
-            next = self.next_exchange(exchanges, caller, start).map(|(exchange, _)| exchange);
+            next = self.next_exchange(exchanges, tenant, start).map(|(exchange, _)| exchange);
         }
     }
 
@@ -89,7 +89,7 @@ impl Routing {
     fn next_exchange<'a>(
         &mut self,
         exchanges: &'a Exchanges,
-        caller: &'a Caller,
+        tenant: TenantView<'a>,
         start: &Exchange,
     ) -> Option<(&'a Exchange, bool)> {
         loop {
@@ -97,7 +97,7 @@ impl Routing {
             let name = self.pending[usize::from(is_optional)].pop()?;
             if name != start.name
                 && self.visited.insert(name)
-                && let Some(exchange) = exchanges.by_id(caller, name)
+                && let Some(exchange) = exchanges.by_id(tenant, name)
             {
                 return Some((exchange, is_optional));
             }
@@ -109,7 +109,7 @@ impl Routing {
         &mut self,
         router: &Router,
         is_optional: bool,
-        caller: &Caller,
+        tenant: TenantView<'_>,
         query: &Query<'_>,
         scratch: &mut matcher::Scratch,
     ) {
@@ -118,7 +118,7 @@ impl Routing {
         let mut follow = |number: u32| {
             has_matched = true;
             self.matched.push(router.first_rule + number);
-            self.follow(router.bindings[number as usize], is_optional, caller);
+            self.follow(router.bindings[number as usize], is_optional, tenant);
         };
         let copies = query.copies.into_iter().flat_map(Copies::iter);
         match &router.index {
@@ -145,13 +145,13 @@ impl Routing {
     }
 
     #[inline(always)]
-    fn follow(&mut self, binding: Binding, came_optionally: bool, caller: &Caller) {
+    fn follow(&mut self, binding: Binding, came_optionally: bool, tenant: TenantView<'_>) {
         let is_optional = came_optionally || binding.is_optional;
         match binding.to {
             Target::Local(name) if self.visited.contains(&name) => {}
             Target::Local(name) => self.pending[usize::from(is_optional)].push(name),
             Target::Broker(upstream, route) => {
-                self.reached.push(Reached { upstream: upstream.unwrap_or(caller.home), route, is_optional });
+                self.reached.push(Reached { upstream: upstream.unwrap_or(tenant.home), route, is_optional });
             }
         }
     }
@@ -167,12 +167,12 @@ impl Routing {
 
 impl Exchanges {
     /// Whether messages to this exchange can reach the exchange of the same name on the tenant's home.
-    pub fn has_namesake_at_home(&self, caller: &Caller, exchange: &Exchange) -> bool {
+    pub fn has_namesake_at_home(&self, tenant: TenantView<'_>, exchange: &Exchange) -> bool {
         let name = self.route(exchange.namesake).exchange();
         let mut walk = Routing::default();
-        walk.run_all(self, caller, exchange);
+        walk.run_all(self, tenant, exchange);
         let is_namesake = |reached: &Reached| {
-            reached.upstream == caller.home && self.route(reached.route).exchange() == name
+            reached.upstream == tenant.home && self.route(reached.route).exchange() == name
         };
         !exchange.is_local() || walk.reached.iter().any(is_namesake)
     }
