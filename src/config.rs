@@ -1,5 +1,6 @@
 //! The rules file: reading it, its schema, and errors that point into it.
 
+mod deserializer;
 mod diagnostic;
 pub mod emit;
 mod expand;

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use serde::Deserialize;
-use toml::de::{DeTable, DeValue, Deserializer};
+use toml::de::{DeTable, DeValue};
 
+use super::deserializer::{Mistake, from_document};
 use super::diagnostic::line_and_column;
 use super::expand::Expander;
 use super::{Problems, schema};
@@ -31,16 +31,17 @@ pub fn parse(text: &str, expander: &mut Expander<'_>, problems: &mut Problems) -
         }
         expander.expand_table(document.get_mut(), problems);
         let is_applied = edits.iter().all(|edit| apply_to_table(document.get_mut(), edit));
-        let error = match schema::Rules::deserialize(Deserializer::from(document)) {
+        let error = match from_document(document) {
             Ok(rules) => return is_whole.then_some(rules),
             Err(_) if !is_applied => return None,
             Err(error) => error,
         };
-        let (span, (message, mended)) = (span_of(&error), reword(error.message()));
+        let span = error.span.unwrap_or(0..0);
         // A field that is missing may only have been cut out here.
-        if is_whole || !message.starts_with("missing field") {
-            problems.add_at(span.clone(), message);
+        if is_whole || !matches!(*error.mistake, Mistake::MissingField(_)) {
+            problems.add_at(span.clone(), &error.mistake);
         }
+        let mended = if let Mistake::Misspelt { meant, .. } = *error.mistake { Some(meant) } else { None };
         is_whole &= mended.is_some();
         edits.push((span.start, mended));
         if edits.len() > MOST_RETRIES.min(RETRY_BYTES / text.len().max(1)) {
@@ -51,28 +52,6 @@ pub fn parse(text: &str, expander: &mut Expander<'_>, problems: &mut Problems) -
 
 fn span_of(error: &toml::de::Error) -> Range<usize> {
     error.span().unwrap_or(0..0)
-}
-
-/// The message to show, and what was probably meant.
-fn reword(message: &str) -> (String, Option<String>) {
-    let Some((found, expected)) = message.rsplit_once(", expected ") else { return (message.into(), None) };
-    // serde quotes a value of the wrong type, and that may be a password or a URL that holds one.
-    if let Some(found) = found.strip_prefix("invalid type: ") {
-        let kind = found.split(['"', '`']).next().unwrap_or_default().trim_end();
-        let expected = match expected {
-            "a sequence" => "a list",
-            "usize" | "u16" => "a whole number",
-            _ if expected.starts_with("a nonzero ") => "a positive whole number",
-            _ if expected.starts_with("struct ") || expected == "a map" => "a table",
-            _ => expected,
-        };
-        return (format!("expected {expected}, found {kind}"), None);
-    }
-    let name = found.split('`').nth(1).filter(|_| found.starts_with("unknown "));
-    match name.and_then(|name| crate::key::nearest(name, expected.split('`').skip(1).step_by(2))) {
-        Some(near) => (format!("{found}; did you mean `{near}`?"), Some(near.into())),
-        None => (message.into(), None),
-    }
 }
 
 /// False if nothing starts at the edit's offset.
