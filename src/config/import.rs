@@ -1,5 +1,6 @@
 //! From a RabbitMQ definitions export to rules.
 
+mod conditions;
 mod definitions;
 mod exchanges;
 mod graph;

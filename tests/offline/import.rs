@@ -101,15 +101,94 @@ fn a_plain_import_relays_everything_and_reports_unbound_keys() {
 }
 
 #[test]
-fn names_stay_text_and_a_null_inside_a_table_is_named() {
+fn names_stay_text() {
     let odd = "a\"b'\n${HOME} $${x} \u{7F}{key}]";
-    let binding = |arguments| json!({"source": odd, "destination": odd, "destination_type": "queue", "arguments": arguments});
-    let bindings = [binding(json!({ odd: odd })), binding(json!({"t": {"n": null}}))];
-    let export = json!({"exchanges": [{"name": odd, "type": "headers"}], "bindings": bindings});
-    let (_, rules, stderr) = run("import FILE --local", &format!("\u{FEFF}{export}"), "");
-    assert!(stderr.contains(r#"argument "t" holds a null"#), "{stderr}");
+    let binding =
+        json!({"source": odd, "destination": odd, "destination_type": "queue", "arguments": { odd: odd }});
+    let export = json!({"exchanges": [{"name": odd, "type": "headers"}], "bindings": [binding]});
+    let (_, rules, _) = run("import FILE --local", &format!("\u{FEFF}{export}"), "");
     let answers = explain(&rules, &[json!({"exchange": odd, "routing_key": "", "headers": { odd: odd }})]);
     assert_eq!(answers[0]["deliveries"][0]["queue"], odd);
+}
+
+/// `front` leads to the headers exchange `odd`, which has a binding with these arguments. `plain` stands apart.
+fn export_with(arguments: &Value) -> Value {
+    json!({
+        "exchanges": [
+            {"name": "front", "type": "fanout"},
+            {"name": "odd", "type": "headers"},
+            {"name": "plain", "type": "fanout"},
+        ],
+        "bindings": [
+            {"source": "front", "destination": "odd", "destination_type": "exchange"},
+            {"source": "odd", "destination": "q", "destination_type": "queue", "arguments": arguments},
+            {"source": "plain", "destination": "q", "destination_type": "queue"},
+        ],
+    })
+}
+
+/// The exchanges of [`export_with`] that stay relayed, and the warnings.
+fn relayed_after_import(export: &Value) -> (Vec<&'static str>, String) {
+    let (_, rules, stderr) = run("import FILE --local --ignore-permissions", &export.to_string(), "");
+    let names = ["front", "odd", "plain"];
+    let answers = explain(&rules, &names.map(|name| json!({"exchange": name, "routing_key": ""})));
+    let relayed =
+        names.into_iter().zip(answers).filter(|(name, it)| it["deliveries"][0]["exchange"] == *name);
+    (relayed.map(|(name, _)| name).collect(), stderr)
+}
+
+#[test]
+fn a_binding_that_rules_cannot_express_keeps_its_exchange_relayed() {
+    let deep = (0..70).fold(json!("v"), |inner, _| json!([inner]));
+    for (name, mut arguments) in [
+        ("t", json!({"t": {"n": null}})),
+        ("t", json!({"t": [null]})),
+        ("t", json!({"t": u64::MAX})),
+        ("t", json!({"t": deep})),
+        ("t", json!({"t": [null], "x-match": "any"})),
+        ("x-t", json!({"x-t": [null], "x-match": "all-with-x"})),
+        ("x-t", json!({"x-t": [null], "x-match": "any-with-x"})),
+        ("x-match", json!({"x-match": "most"})),
+    ] {
+        arguments["other"] = json!(1);
+        let (relayed, stderr) = relayed_after_import(&export_with(&arguments));
+        assert_eq!(relayed, ["front", "odd"], "{arguments}");
+        assert!(stderr.contains(r#"exchange "odd" stays relayed"#), "{stderr}");
+        assert!(stderr.contains(&format!(r#"argument "{name}" of its binding to "q""#)), "{stderr}");
+    }
+}
+
+#[test]
+fn a_value_whose_type_a_broker_does_not_export_keeps_its_exchange_relayed() {
+    for value in [json!("undefined"), json!(["undefined"]), json!([1]), json!({"n": 1.5})] {
+        let mut export = export_with(&json!({"t": value}));
+        assert_eq!(relayed_after_import(&export).0, [""; 0], "written by hand, {value} is what it says");
+        export["rabbit_version"] = json!("4.2.5");
+        assert_eq!(relayed_after_import(&export).0, ["front", "odd"], "{value}");
+    }
+}
+
+#[test]
+fn an_argument_that_the_broker_ignores_keeps_nothing_relayed() {
+    for arguments in [
+        json!({"x-t": [null], "a": null}),
+        json!({"x-t": [null], "x-u": "undefined", "x-match": "any", "a": 1}),
+    ] {
+        let mut export = export_with(&arguments);
+        export["rabbit_version"] = json!("4.2.5");
+        export["bindings"][2]["arguments"] = json!({"t": [null]});
+        assert_eq!(relayed_after_import(&export).0, [""; 0], "{arguments}");
+    }
+}
+
+#[test]
+fn a_federated_exchange_stays_relayed() {
+    for setting in ["federation-upstream", "federation-upstream-set"] {
+        let mut export = export_with(&json!({}));
+        export["policies"] = json!([{"pattern": "^odd$", "definition": { setting: "all" }}]);
+        let (relayed, stderr) = relayed_after_import(&export);
+        assert_eq!(relayed, ["front", "odd"], "{stderr}");
+    }
 }
 
 #[test]

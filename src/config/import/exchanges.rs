@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::Warnings;
 use super::definitions::{Binding, Definitions, Exchange};
 use super::graph::{Graph, Names};
+use super::{Warnings, conditions};
 use crate::config::emit;
 use crate::config::schema::ExchangeKind;
 use crate::config::topology::DestinationType;
@@ -68,17 +68,11 @@ impl<'a> Writer<'a> {
     }
 
     fn local(&mut self, exchange: &'a Exchange) -> Vec<String> {
-        if self.graph.may_be_federated(exchange) {
-            self.warnings.push(format!(
-                "exchange {:?} is federated; what keyway routes will not pass through it",
-                exchange.name
-            ));
-        }
         let mut lines = vec![format!("type = {}", emit::string(&exchange.kind))];
         lines.extend(exchange.is_internal().then(|| "internal = true".into()));
         lines.extend(self.alternate(exchange).map(|name| format!("alternate = {}", emit::string(name))));
         let bindings: BTreeSet<_> =
-            self.graph.bindings_of(exchange).iter().filter_map(|b| self.binding(exchange, b)).collect();
+            self.graph.bindings_of(exchange).iter().map(|b| self.binding(exchange, b)).collect();
         lines.extend(
             (!bindings.is_empty()).then(|| format!("bindings = {}", emit::list(&Vec::from_iter(bindings)))),
         );
@@ -97,10 +91,10 @@ impl<'a> Writer<'a> {
         found
     }
 
-    fn binding(&mut self, exchange: &Exchange, binding: &Binding) -> Option<String> {
+    fn binding(&mut self, exchange: &Exchange, binding: &Binding) -> String {
         let mut members = match exchange.kind.as_str() {
             "fanout" => Vec::new(),
-            "headers" => self.conditions(binding)?,
+            "headers" => self.conditions(binding),
             _ => vec![format!("key = {}", emit::string(&binding.routing_key))],
         };
         let kind = match binding.destination_type {
@@ -109,42 +103,15 @@ impl<'a> Writer<'a> {
             DestinationType::Exchange => "exchange",
         };
         members.push(format!("to = {{ {kind} = {} }}", emit::string(&binding.destination)));
-        Some(emit::table(&members))
+        emit::table(&members)
     }
 
-    fn conditions(&mut self, binding: &Binding) -> Option<Vec<String>> {
-        let mode = binding.arguments.get("x-match").and_then(Value::as_str).unwrap_or("all");
-        let (mut values, mut present) = (Vec::new(), Vec::new());
-        for (name, value) in &binding.arguments {
-            let mut warn = |what: &str| {
-                let Binding { source, destination, .. } = binding;
-                self.warnings
-                    .push(format!("binding from {source:?} to {destination:?}: argument {name:?} {what}"));
-            };
-            if value == "undefined" {
-                warn(
-                    "is \"undefined\", which is also how a void value is exported; if it was one, move it to `present`",
-                );
-            }
-            match emit::member(name, value) {
-                Some(member) => values.push(member),
-                None if value.is_null() => present.push(emit::string(name)),
-                None if mode.starts_with("any") || (name.starts_with("x-") && mode == "all") => {
-                    warn("holds a null or a huge integer, which rules cannot say; the argument is left out");
-                }
-                None => {
-                    warn("holds a null or a huge integer, which rules cannot say; the binding is left out");
-                    return None;
-                }
-            }
-        }
-        let values = (!values.is_empty()).then(|| format!("headers = {}", emit::table(&values)));
-        Some(
-            values
-                .into_iter()
-                .chain((!present.is_empty()).then(|| format!("present = [{}]", present.join(", "))))
-                .collect(),
-        )
+    fn conditions(&mut self, binding: &Binding) -> Vec<String> {
+        let Binding { source, destination, arguments, .. } = binding;
+        conditions::fields(arguments, |name, what| {
+            self.warnings
+                .push(format!("binding from {source:?} to {destination:?}: argument {name:?} {what}"));
+        })
     }
 
     fn note_leftovers(&mut self, definitions: &Definitions) {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::Warnings;
 use super::definitions::{Binding, Definitions, Exchange, Queue};
 use super::policies::Policies;
+use super::{Warnings, conditions};
 use crate::config::topology::DestinationType;
 
 const ALTERNATE: &str = "alternate-exchange";
@@ -26,6 +26,7 @@ pub struct Graph<'a> {
     back: Edges<'a>,
     /// The exchanges that the export refers to but leaves out, as `rabbitmqctl` does with internal ones.
     hidden: Names<'a>,
+    is_from_broker: bool,
 }
 
 impl<'a> Graph<'a> {
@@ -38,6 +39,7 @@ impl<'a> Graph<'a> {
             onward: Edges::new(),
             back: Edges::new(),
             hidden: Names::new(),
+            is_from_broker: definitions.is_from_broker(),
         };
         for binding in &definitions.bindings {
             graph.bindings.entry(&binding.source).or_default().push(binding);
@@ -51,7 +53,7 @@ impl<'a> Graph<'a> {
             let targets: Vec<_> = bound.map(|binding| &*binding.destination).chain(alternate).collect();
             for &target in &targets {
                 graph.back.entry(target).or_default().push(&exchange.name);
-                if definitions.is_from_broker() && !graph.exchanges.contains_key(target) {
+                if graph.is_from_broker && !graph.exchanges.contains_key(target) {
                     graph.hidden.insert(target);
                 }
             }
@@ -72,8 +74,9 @@ impl<'a> Graph<'a> {
         is_set("dead-letter-exchange").zip(is_set("dead-letter-routing-key")).any(|set| set == (true, false))
     }
 
-    /// A message that keyway sends straight to a queue has that queue's name for its key.
+    /// Why the exchange must stay relayed, if it has a binding or a setting that rules cannot express.
     fn reason_to_pin(&self, exchange: &'a Exchange, keyed_queues: &Names<'_>) -> Option<String> {
+        // A message that keyway sends straight to a queue has that queue's name for its key.
         let is_keyed = |binding: &&&Binding| {
             binding.destination_type == DestinationType::Queue && keyed_queues.contains(&*binding.destination)
         };
@@ -81,6 +84,17 @@ impl<'a> Graph<'a> {
             return Some(format!(
                 "queue {destination:?} dead-letters messages under the key that they came with"
             ));
+        }
+        for binding in self.bindings_of(exchange).iter().filter(|_| exchange.kind == "headers") {
+            if let Some((name, reason)) = conditions::inexpressible(&binding.arguments, self.is_from_broker) {
+                return Some(format!(
+                    "argument {name:?} of its binding to {:?} {reason}",
+                    binding.destination
+                ));
+            }
+        }
+        if self.may_be_federated(exchange) {
+            return Some("it is federated, and what keyway routes would not pass through it".into());
         }
         let alternate = self.alternate(exchange);
         let is_unclear = !exchange.arguments.contains_key(ALTERNATE)
@@ -92,7 +106,7 @@ impl<'a> Graph<'a> {
         self.bindings.get(&*exchange.name).map_or(&[], Vec::as_slice)
     }
 
-    pub fn may_be_federated(&self, exchange: &Exchange) -> bool {
+    fn may_be_federated(&self, exchange: &Exchange) -> bool {
         let policies = self.policies.of_exchange(exchange);
         policies
             .values("federation-upstream")
