@@ -12,7 +12,7 @@ use serde::de::{
 use serde::{Deserialize, Deserializer};
 use serde_spanned::de::{SpannedDeserializer, is_spanned};
 use toml::Spanned;
-use toml::de::{DeString, DeTable, DeValue, ValueDeserializer};
+use toml::de::{DeInteger, DeString, DeTable, DeValue, ValueDeserializer};
 use toml_datetime::de::DatetimeDeserializer;
 
 #[derive(Debug, thiserror::Error)]
@@ -117,8 +117,7 @@ impl<'de> Node<'de> {
             DeValue::String(DeString::Borrowed(text)) => visitor.visit_borrowed_str(text),
             DeValue::String(DeString::Owned(text)) => visitor.visit_string(text),
             DeValue::Integer(digits) => {
-                let number = i128::from_str_radix(digits.as_str(), digits.radix())
-                    .map_err(|_| Error::custom("integer number overflowed"))?;
+                let number = integer(&digits).ok_or_else(|| Error::custom("integer number overflowed"))?;
                 match (i64::try_from(number), u64::try_from(number)) {
                     (Ok(number), _) => visitor.visit_i64(number),
                     (_, Ok(number)) => visitor.visit_u64(number),
@@ -149,13 +148,18 @@ impl<'de> Node<'de> {
 
     fn visit_as_unsigned<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         const WHOLE: &str = "a whole number";
-        if self.value.is_integer() {
+        let in_64_bits = i128::from(i64::MIN)..=u64::MAX.into();
+        if self.value.as_integer().and_then(integer).is_some_and(|number| in_64_bits.contains(&number)) {
             return self.visit_as(WHOLE, visitor);
         }
         // serde asks for a `NonZero` as for any number, so only offering a zero tells them apart.
         let wanted = if visitor.visit_u64::<Error>(0).is_ok() { WHOLE } else { "a positive whole number" };
         self.visit_as(wanted, Nothing).map(|never| match never {})
     }
+}
+
+fn integer(digits: &DeInteger<'_>) -> Option<i128> {
+    i128::from_str_radix(digits.as_str(), digits.radix()).ok()
 }
 
 /// Takes no value at all, and so makes the error for any.
@@ -278,5 +282,33 @@ impl<'de> MapAccess<'de> for Members<'de> {
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
         self.value.take().expect("serde reads a name before its value").read(seed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::schema::Rules;
+
+    #[test]
+    fn a_mistake_is_named_in_the_files_terms_and_placed_on_its_cause() {
+        for (text, cause, message) in [
+            ("limts = {}", "limts", "unknown field `limts`; did you mean `limits`?"),
+            ("listen.tls.zzz = 1", "zzz", "unknown field `zzz`, expected `cert` or `key`"),
+            ("tenants.a.mode = 'reprot'", "'reprot'", "unknown variant `reprot`; did you mean `report`?"),
+            ("tenants.a.rate = { burst = 1 }", "{ burst = 1 }", "missing field `per_second`"),
+            ("tenants.a.secret = ''", "''", "a secret cannot be empty"),
+            ("tenants.a.secret = 1234", "1234", "expected a string, found integer"),
+            ("tenants.a.queues = 'hunter2'", "'hunter2'", "expected a list, found string"),
+            ("tenants.a.queues = ['q', true]", "true", "expected a string, found boolean"),
+            ("tenants.a = 'hunter2'", "'hunter2'", "expected a table, found string"),
+            ("tenants = 1.5", "1.5", "expected a table, found floating point"),
+            ("limits.max_connections = '5'", "'5'", "expected a positive whole number, found string"),
+            ("exchanges.e.contract.max_words = []", "[]", "expected a whole number, found sequence"),
+            ("tests = [{ headers.d = 1979-05-27 }]", "1979-05-27", "a header cannot be a date"),
+        ] {
+            let error = from_document::<Rules>(DeTable::parse(text).unwrap()).unwrap_err();
+            assert_eq!((&*error.to_string(), &text[error.span.unwrap()]), (message, cause));
+        }
     }
 }
