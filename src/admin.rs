@@ -34,7 +34,7 @@ type Query = HashMap<String, String>;
 pub struct Admin {
     pub app: Arc<AppState>,
     pub reloads: mpsc::Sender<ReloadRequest>,
-    /// From the command line. It wins over that of the rules, whichever are loaded.
+    /// The token from the command line. It overrides `admin_token` in the rules, also after a reload.
     pub token: Option<Secret>,
     pub is_on_loopback: bool,
     pub runtimes: [Handle; 2],
@@ -106,7 +106,7 @@ impl Admin {
     async fn denial(&self, request: &Request<Incoming>, peer: IpAddr) -> Option<Response> {
         let rules = self.app.snapshot();
         let Some(token) = self.token.or(rules.listen.admin_token) else {
-            // Tenants share the loopback interface, so it protects nothing from a restricted one.
+            // Tenants connect over loopback too, so listening there does not keep a restricted one out.
             let cause = match (self.is_on_loopback, rules.has_restricted_tenant()) {
                 (true, false) => return None,
                 (true, true) => "a tenant is restricted",

@@ -38,7 +38,7 @@ pub struct Settings {
 pub fn run(snapshot: Snapshot, file: Option<RulesFile>, settings: &Settings) -> io::Result<()> {
     raise_descriptor_limit();
     let data = data_runtime(settings.threads)?;
-    // Its other threads compile rules. Where they share a core with the messages, those go first.
+    // This runtime's other threads compile rules, at a lower priority than the threads that carry messages.
     let give_way = || _ = rustix::process::nice(COMPILER_NICENESS);
     let control = Builder::new_current_thread().enable_all().on_thread_start(give_way).build()?;
     let result = control.block_on(serve(snapshot, file, settings, &data));

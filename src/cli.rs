@@ -69,7 +69,7 @@ pub fn main() -> ExitCode {
         Command::Probe(command) => command.execute(),
     };
     result.unwrap_or_else(|error| {
-        // A reader such as `head` has had enough.
+        // A reader such as `head` has closed the pipe, which is no error.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }

@@ -65,13 +65,13 @@ impl Protocol {
 
 /// Where a publish turned out to be unroutable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum UnroutableAt {
     Rules,
     Alternate,
     Broker,
 }
 
-impl Stage {
+impl UnroutableAt {
     fn name(self) -> &'static str {
         match self {
             Self::Rules => "rules",
@@ -83,13 +83,13 @@ impl Stage {
 
 /// How a publish came to reach no queue.
 #[derive(Debug, Clone, Copy)]
-enum Fate {
-    Unroutable(Stage),
+enum MissCause {
+    Unroutable(UnroutableAt),
     Refused(Reason),
 }
 
-impl Fate {
-    /// Shows `add` each counter that it moves, with the labels that follow the origin's.
+impl MissCause {
+    /// Calls `add` for each counter to increase, with the labels that follow the tenant and the exchange.
     fn counters(self, shape: &[u8], mut add: impl FnMut(Counter, &[&[u8]])) {
         let miss = match self {
             Self::Unroutable(stage) => {
@@ -105,12 +105,12 @@ impl Fate {
     }
 }
 
-/// What it takes to count a publish's fate later on.
+/// What is needed to count a publish's refusal or return later.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct MetricHandle {
     publishes: Slot,
-    /// Set when only the traffic can tell whether the prefix is known.
-    unjudged: Option<PrefixId>,
+    /// Set if the exchange's rules list no prefixes. A prefix is then known once it has routed.
+    unlisted_prefix: Option<PrefixId>,
 }
 
 pub struct Metrics {
@@ -129,7 +129,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// Without the background thread: everything is counted, but no label gives way to a more frequent one.
+    /// Starts no background thread. Everything is counted, but a frequent label never replaces a quiet one.
     pub fn new() -> Arc<Self> {
         let registry = Registry::new();
         let signals = Arc::<Signals>::default();
@@ -156,7 +156,7 @@ impl Metrics {
     pub fn start() -> std::io::Result<Arc<Self>> {
         let metrics = Self::new();
         let weak = Arc::downgrade(&metrics);
-        std::thread::Builder::new().name("insight".into()).spawn(move || {
+        std::thread::Builder::new().name("metrics".into()).spawn(move || {
             while panics::survive(|| upkeep::run(&weak)).is_none() {
                 std::thread::sleep(panics::RESTART_PAUSE);
             }
@@ -179,14 +179,15 @@ impl Metrics {
         self.family(Counter::Publishes).labels_of(handle.publishes).first(2)
     }
 
-    /// For a declare, bind or consume.
+    /// Counts a refused declare, bind or consume.
     pub fn count_refused_command(&self, tenant: &str, exchange: &[u8], reason: Reason, is_enforced: bool) {
         let mode: &[u8] = if is_enforced { b"enforce" } else { b"report" };
         let values = [tenant.as_bytes(), exchange, reason.name().as_bytes(), mode];
         Labels::default().with(&values, |labels| self.family(Counter::Refused).count(labels));
     }
 
-    /// What a [`Series`] cannot hold of them. Gives the handle to count the publish's fate with.
+    /// Records the decision's notes that a [`Series`] does not cover. Returns the handle for counting a later
+    /// refusal or return.
     pub fn follow_notes(&self, mut handle: MetricHandle, decision: &Decision) -> MetricHandle {
         for note in &decision.notes {
             match note {
@@ -197,27 +198,28 @@ impl Metrics {
                 }
                 Note::Alternate => {
                     self.note_unrouted(handle, &decision.key);
-                    // Reaching the safety net does not make a prefix known.
-                    handle.unjudged = None;
+                    // A prefix does not become known by reaching an alternate exchange.
+                    handle.unlisted_prefix = None;
                 }
             }
         }
         handle
     }
 
-    /// For a fate that the decision did not foresee.
-    fn count_fate(&self, handle: MetricHandle, fate: Fate, key: &[u8]) {
+    /// Counts a refusal or a return that came after the decision.
+    fn count_miss(&self, handle: MetricHandle, cause: MissCause, key: &[u8]) {
         let mut origin = self.origin_of(handle);
         let shape = self.positions.apply(origin.value(1), shape(key));
-        fate.counters(&shape, |counter, rest| origin.with(rest, |labels| self.family(counter).count(labels)));
+        cause
+            .counters(&shape, |counter, rest| origin.with(rest, |labels| self.family(counter).count(labels)));
     }
 
     pub fn count_refusal(&self, handle: MetricHandle, reason: Reason, key: &[u8]) {
-        self.count_fate(handle, Fate::Refused(reason), key);
+        self.count_miss(handle, MissCause::Refused(reason), key);
     }
 
     pub fn count_returned(&self, handle: MetricHandle, key: &[u8]) {
-        self.count_fate(handle, Fate::Unroutable(Stage::Broker), key);
+        self.count_miss(handle, MissCause::Unroutable(UnroutableAt::Broker), key);
         self.note_unrouted(handle, key);
         if self.tap.is_heard() {
             let [tenant, exchange] = self.origin_of(handle).array();
@@ -228,10 +230,10 @@ impl Metrics {
         }
     }
 
-    /// Where only the traffic can tell, a prefix that has never routed is unknown.
+    /// If the rules list no prefixes, counts one that has never routed as unknown.
     #[inline]
     pub fn note_unrouted(&self, handle: MetricHandle, key: &[u8]) {
-        if handle.unjudged.is_some_and(|prefix| !self.routed.contains(prefix)) {
+        if handle.unlisted_prefix.is_some_and(|prefix| !self.routed.contains(prefix)) {
             let count = |labels: &Labels| self.family(Counter::UnknownPrefixes).count(labels);
             self.origin_of(handle).with(&[key::first_word(&shape(key))], count);
         }
@@ -239,7 +241,7 @@ impl Metrics {
 
     #[inline]
     pub fn note_routed(&self, handle: MetricHandle) {
-        if let Some(prefix) = handle.unjudged {
+        if let Some(prefix) = handle.unlisted_prefix {
             self.routed.insert(prefix);
         }
     }

@@ -52,7 +52,7 @@ pub struct Snapshot {
     pub facts: Facts,
     /// Every binding and rename. [`Decision::used`] holds indexes into it.
     pub rule_names: Arc<[RuleName]>,
-    /// Where each of those is in the file.
+    /// Where each of `rule_names` is in the file.
     pub rule_spans: Vec<std::ops::Range<usize>>,
     upstreams: Upstreams,
     /// In the order of `upstreams`.
@@ -63,7 +63,7 @@ pub struct Snapshot {
 
 #[derive(Debug)]
 pub struct Facts {
-    /// Of the rules file's text. It fits in a metric's value.
+    /// A hash of the rules file's text, small enough to be a metric's value.
     pub hash: u64,
     pub bytes: usize,
     pub bindings: usize,

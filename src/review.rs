@@ -1,4 +1,4 @@
-//! What rules mean over all keys: warnings, differences, and the story of one publish.
+//! What rules mean over all keys: warnings, differences, and the steps of one publish.
 //!
 //! The pattern algebra only picks the keys that are worth trying. What becomes of each is always the
 //! snapshot's own decision.
@@ -6,7 +6,7 @@
 pub mod diff;
 pub mod fields;
 mod scope;
-pub mod story;
+pub mod steps;
 #[cfg(test)]
 mod tests;
 pub mod warnings;

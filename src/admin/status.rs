@@ -85,7 +85,7 @@ fn status(app: &AppState) -> Value {
     })
 }
 
-/// The least lately used first, since those are the ones that could go.
+/// The least recently used first, since those are the ones that could be removed.
 fn rule_uses(app: &AppState, renames: bool, query: &Query) -> Result<Value, String> {
     let (rules, figures) = app.metrics.usage.report();
     let mut rows: Vec<_> = rules.iter().zip(figures).filter(|(rule, _)| rule.is_rename == renames).collect();

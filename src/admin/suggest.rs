@@ -38,7 +38,7 @@ pub fn rules(app: &AppState) -> String {
     let metrics = &app.metrics;
     let mut suggestion = Suggestion::default();
     let mut missed = BTreeMap::<_, u64>::new();
-    // What was only reported did go on, and is what the next rules most need to grant.
+    // A publish that was only reported was still delivered, so the suggested rules must grant it.
     for row in [Miss::Unroutable, Miss::Refused].into_iter().flat_map(|miss| metrics.missed_shapes(miss)) {
         if row.shape == OTHER {
             suggestion.remarks.insert(

@@ -17,7 +17,7 @@ use crate::matcher::Trie;
 use crate::metrics::tap::{Event, Filter};
 use crate::state::AppState;
 
-/// A blank line this often shows whether the caller is still there.
+/// A blank line is written this often, to notice a caller that has gone.
 const KEEPALIVE: Duration = Duration::from_secs(2);
 
 pub struct Events {

@@ -20,7 +20,7 @@ pub struct RulesFile {
     path: PathBuf,
     /// The files as they were at the last try, good or bad.
     tried: Sources,
-    /// And as they were at the last look.
+    /// The files as they were at the last poll.
     seen: Sources,
 }
 
@@ -54,7 +54,7 @@ fn give_memory_back() {
 struct Reloader {
     file: RulesFile,
     app: Arc<AppState>,
-    /// Kept until no connection uses them, so that none has to pay for freeing one.
+    /// Old snapshots, kept until no connection uses them, so that they are never freed on the data path.
     retired: Vec<Arc<Snapshot>>,
 }
 

@@ -14,8 +14,8 @@ use crate::review::Rules;
 use crate::review::diff::{Change, Kind, diff};
 use crate::review::fields::{FieldChange, changed_fields};
 
-/// Neither "the same" nor "different", as with diff(1).
-const CANNOT_SAY: u8 = 2;
+/// The exit status for an error: neither "the same" nor "different", as with diff(1).
+const EXIT_ERROR: u8 = 2;
 const MOST_SHOWN_OF_A_KIND: usize = 50;
 
 #[derive(Args)]
@@ -38,7 +38,7 @@ impl Diff {
                 for errors in loaded.iter().filter_map(|rules| rules.as_ref().err()) {
                     report::print(Severity::Error, errors);
                 }
-                return Ok(CANNOT_SAY.into());
+                return Ok(EXIT_ERROR.into());
             }
         };
         let found = diff(&old, &new);
@@ -48,7 +48,7 @@ impl Diff {
         let mut out = BufWriter::new(io::stdout().lock());
         if self.json {
             writeln!(out, "{}", serde_json::to_string(&found.changes)?)?;
-            // Whoever reads the list expects a publish in each entry.
+            // Changed fields go to stderr, because each entry of the JSON list must be a publish.
             list_fields(&fields, &mut io::stderr())?;
         } else if has_changes {
             list_fields(&fields, &mut out)?;
@@ -71,7 +71,7 @@ impl Diff {
         Ok(match (has_changes, found.not_compared.is_empty()) {
             (true, _) => ExitCode::FAILURE,
             (false, true) => ExitCode::SUCCESS,
-            (false, false) => CANNOT_SAY.into(),
+            (false, false) => EXIT_ERROR.into(),
         })
     }
 }

@@ -10,7 +10,7 @@ use super::Error;
 use crate::config::Sources;
 use crate::policy::explain::Question;
 use crate::policy::{Scratch, Snapshot};
-use crate::review::{Rules, story};
+use crate::review::{Rules, steps};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
@@ -54,7 +54,7 @@ impl Explain {
             routing_key,
             headers: serde_json::from_value(self.header.into_iter().collect())?,
         };
-        story::tell(&rules, &question)?
+        steps::of_publish(&rules, &question)?
             .iter()
             .try_for_each(|(step, what)| writeln!(io::stdout(), "{step:<10} {what}"))?;
         Ok(ExitCode::SUCCESS)
@@ -69,7 +69,7 @@ fn explain_lines(snapshot: &Snapshot, tenant: Option<String>) -> Result<ExitCode
     let mut line = Vec::new();
     let mut code = ExitCode::SUCCESS;
     for number in 1.. {
-        // Whoever writes one line and waits must get its answer.
+        // A caller may write one line and wait, so the answer must not stay in the buffer.
         if !input.buffer().contains(&b'\n') {
             out.flush()?;
         }

@@ -99,7 +99,7 @@ impl Run {
     }
 }
 
-/// The image sets all three variables, so an address in the rules can lose to one that nobody typed.
+/// The container image sets all three address variables, so they can override the rules without the user knowing.
 fn warn_of_overrides(rules: &Snapshot, settings: &Settings) {
     let default = Listen::default();
     for (name, ListenAddress(ignored), ListenAddress(default), used) in [

@@ -14,7 +14,7 @@ use super::emit;
 use definitions::Definitions;
 use graph::Graph;
 use tenants::Tenants;
-use vhost::Destination;
+use vhost::ChosenVhost;
 
 /// One for each thing that was not carried over as it is.
 type Warnings = Vec<String>;
@@ -37,10 +37,10 @@ pub fn import(text: &str, options: &Options) -> Result<Imported, String> {
         return Err("this is not a RabbitMQ definitions export: it lists no exchanges".into());
     }
     let mut warnings = Warnings::new();
-    let destination = Destination::choose(&definitions.vhosts(), options, &mut warnings)?;
-    definitions.narrow(&destination.vhost);
+    let chosen = ChosenVhost::choose(&definitions.vhosts(), options, &mut warnings)?;
+    definitions.narrow(&chosen.vhost);
     let graph = Graph::new(&definitions);
-    let tenants = Tenants::plan(&definitions, &graph, &destination.vhost, options, &mut warnings);
+    let tenants = Tenants::plan(&definitions, &graph, &chosen.vhost, options, &mut warnings);
     let exchanges = exchanges::Writer {
         graph: &graph,
         local: &tenants.local,
@@ -49,8 +49,8 @@ pub fn import(text: &str, options: &Options) -> Result<Imported, String> {
     };
     let rules = format!(
         "[upstreams.main]\nurls = [{}]\n{}{}",
-        emit::string(destination.url.as_str()),
-        tenants.sections(&graph, &destination),
+        emit::string(chosen.url.as_str()),
+        tenants.sections(&graph, &chosen),
         exchanges.sections(&definitions),
     );
     Ok(Imported { rules, warnings })

@@ -1,4 +1,5 @@
-//! From text to the schema. serde stops at the first mistake, so each is mended or cut out and the rest is tried again.
+//! From text to the schema. serde stops at the first mistake, so each is corrected or removed and the rest is
+//! tried again.
 
 use std::ops::Range;
 

@@ -46,7 +46,7 @@ impl Sources {
     /// The same files as they are now. They are opened by path, so a swapped link counts as a change.
     pub fn reread(&self) -> Self {
         let look = |(path, before): &(PathBuf, u64)| match read_text(path) {
-            // A lack of descriptors says nothing about the file.
+            // Running out of file descriptors does not mean that the file has changed.
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => {
                 (path.clone(), *before)
             }

@@ -24,7 +24,7 @@ pub struct Upstream {
     /// Tried in order.
     pub endpoints: Vec<Endpoint>,
     pub vhost: String,
-    /// keyway's own. It is lent only to tenants that have a secret.
+    /// keyway's own login. Of the tenants, only those that have a secret use it.
     pub login: Option<Login>,
     /// For the endpoints that are secure.
     pub tls: Option<BrokerTls>,
@@ -32,7 +32,7 @@ pub struct Upstream {
     pub warm_connections: usize,
     /// The claim of a token that is looked at first for a login name.
     pub name_claim: Option<String>,
-    /// `None` if the rules do not say who the broker's are.
+    /// The broker's `loopback_users`, or `None` if the rules do not list them.
     pub loopback_users: Option<Vec<String>>,
 }
 
@@ -65,7 +65,8 @@ impl fmt::Display for Endpoint {
 }
 
 impl Upstream {
-    /// With no list, `guest` still is: a tunnel on the way to the broker would make any client look local.
+    /// Whether the user may log in only from this host. With no list that is `guest`, since a tunnel on the way to
+    /// the broker would make any client look local.
     pub fn keeps_to_loopback(&self, user: &str) -> bool {
         self.loopback_users.as_ref().map_or(user == "guest", |users| users.iter().any(|it| it == user))
     }

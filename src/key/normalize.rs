@@ -73,7 +73,7 @@ impl Normalizer {
         folded
     }
 
-    /// Spaces and dots go together, since taking off either can bare the other.
+    /// Spaces and dots are trimmed in one pass, since removing either can expose the other.
     fn trim_ends(self, key: &mut KeyBuf) {
         let (spaces, dots) = (self.has(Step::Trim), self.has(Step::DropEmptyWords));
         let is_solid = |byte: Option<&u8>| byte.is_none_or(u8::is_ascii_alphanumeric);

@@ -8,7 +8,7 @@ use wide::{i8x16, u8x16};
 
 /// How many bytes are looked at in one step.
 const LANES: usize = 16;
-/// It follows the key, so that a step may start at any of its bytes. No search but that for a separator finds it.
+/// Appended to the key, so that a step may start at any of its bytes. Only a search for a separator matches it.
 const PADDING: [u8; LANES] = [b'_'; LANES];
 
 /// The bytes in any of these ranges.
@@ -32,7 +32,7 @@ pub struct Word {
 pub struct Split {
     padded: Vec<u8>,
     len: usize,
-    /// Those of [`words`](super::words).
+    /// The same words as [`words`](super::words) gives.
     words: Vec<Word>,
     is_unusual: bool,
     has_empty_word: bool,

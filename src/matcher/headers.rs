@@ -109,7 +109,7 @@ impl HeaderIndex {
         let mut next = 0;
         while let Some(children) = reached.get(next).map(|&node| &self.nodes[node as usize].children) {
             next += 1;
-            // From the smaller side, so that neither many bindings nor many headers make a step slow.
+            // Iterates over the smaller set, so that neither many bindings nor many headers make a step slow.
             if children.len() < holding.len() {
                 reached.extend(
                     children

@@ -15,7 +15,7 @@ const MAX_STEPS: usize = 50_000;
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooComplex;
 
-/// Something about a key that no trie shows. Keys with different answers are explored apart.
+/// A property of a key that no pattern tests. Keys that differ in it are explored separately.
 pub type Trait<'a> = Box<dyn Fn(&[u8]) -> usize + 'a>;
 
 pub struct Search<'a> {

@@ -32,11 +32,11 @@ struct Node {
     /// Which words may have an edge here, by five bits of their hash. It spares most failing lookups.
     word_filter: u32,
     one: WildId,
-    /// Only for a `#` that more follows.
+    /// The child for a `#` that is not the pattern's last word.
     many: WildId,
-    /// Of the patterns that end here.
+    /// The values of the patterns that end here.
     here: Values,
-    /// Of those that end here with a `#`.
+    /// The values of the patterns that end here with a `#`.
     rest: Values,
 }
 
@@ -60,9 +60,9 @@ pub struct Trie {
     edges: HashTable<Edge>,
     /// The root, and the nodes that a wildcard leads to.
     wild: Vec<Node>,
-    /// Each list after its length.
+    /// Lists of values, each preceded by its length.
     lists: Vec<u32>,
-    atlas: OnceLock<Box<search::Atlas>>,
+    search_tables: OnceLock<Box<search::SearchTables>>,
 }
 
 /// Working memory for a match.
@@ -146,7 +146,7 @@ impl Trie {
     }
 }
 
-/// A break says that a pattern matches, where one is enough.
+/// Breaks at the first match, if the caller needs only one.
 impl<'a, const WANTS_ALL: bool> Descent<'a, WANTS_ALL> {
     #[inline(always)]
     fn run(mut self) -> ControlFlow<()> {

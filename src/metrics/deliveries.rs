@@ -9,7 +9,7 @@ const STRIPES: usize = 16;
 #[derive(Debug, Clone, Copy)]
 pub enum Delivered {
     Confirmed,
-    /// It needed no confirm.
+    /// Sent without asking the broker for a confirm.
     Sent,
     Nacked,
     Returned,

@@ -33,7 +33,7 @@ impl Distinct {
         }
     }
 
-    /// Nearly always a plain read, so threads do not fight over the registers.
+    /// It seldom writes, so threads do not contend for the registers.
     pub fn add(&self, slot: Slot, key: &[u8]) {
         let halves = self.sketches[slot.index()]
             .get_or_init(|| [(); 2].map(|()| (0..REGISTERS).map(|_| AtomicU8::new(0)).collect()));
@@ -62,7 +62,8 @@ impl Distinct {
         self.sketches[slot.index()].get().into_iter().flatten().for_each(|half| clear(half));
     }
 
-    /// From the exchange of each slot. Past the busiest exchanges, the estimates are summed.
+    /// The estimate for each exchange, given the exchange of each slot. All but the busiest exchanges are summed
+    /// into one.
     pub fn by_exchange(&self, slots: impl Iterator<Item = (String, Slot)>) -> BTreeMap<String, f64> {
         let mut unions = BTreeMap::<_, Vec<u8>>::new();
         for (exchange, slot) in slots {

@@ -8,7 +8,7 @@ use super::encode::metric_family;
 use super::specs::Counter;
 
 impl Metrics {
-    /// The Prometheus text format. Scrapes must take turns.
+    /// The Prometheus text format. Two calls must not run at once, since each resets and refills a gauge.
     pub fn render(&self, buffered_bytes: usize, tasks: usize) -> prometheus::Result<String> {
         self.health.buffered_bytes.set(buffered_bytes as i64);
         self.health.tasks.set(tasks as i64);

@@ -65,18 +65,18 @@ struct Shared {
     /// For rare events, which any thread may count.
     common: Arc<[AtomicU64]>,
     /// The lock also orders changes to the index.
-    books: Mutex<Books>,
+    counts: Mutex<Counts>,
     signals: Arc<Signals>,
     /// Some of the labels that found no slot.
     samples: ArrayQueue<Box<Labels>>,
 }
 
-struct Books {
+struct Counts {
     /// `common`, and every [`Shard`].
     shards: Vec<Arc<[AtomicU64]>>,
-    /// By slot: what it inherited from retired slots, less what it left to others. It wraps around.
+    /// By slot: the counts moved in from retired slots, less those moved out. It wraps around.
     transfers: Vec<u64>,
-    /// Slots that lost their series but that a thread may still add to. Each has the series that inherits its count.
+    /// Slots whose series has ended but that a thread may still add to, each with the slot that its count moves to.
     retired: Vec<(Slot, Slot)>,
 }
 
@@ -89,7 +89,7 @@ pub struct View {
 
 impl View {
     pub fn new(family: &Family) -> Self {
-        let shard = Shard::of(family.0.books.lock().shards.push_mut(zeros(family.capacity())));
+        let shard = Shard::of(family.0.counts.lock().shards.push_mut(zeros(family.capacity())));
         Self { family: family.clone(), index: Cache::new(family.0.index.clone()), shard }
     }
 
@@ -100,8 +100,8 @@ impl View {
     }
 }
 
-impl Books {
-    fn settle_estates(&mut self) {
+impl Counts {
+    fn merge_retired_series(&mut self) {
         for (slot, successor) in self.retired.clone() {
             let count = self.total(slot);
             self.transfers[slot.index()] = self.transfers[slot.index()].wrapping_sub(count);
@@ -110,8 +110,8 @@ impl Books {
     }
 
     fn total(&self, slot: Slot) -> u64 {
-        let counts = self.shards.iter().map(|shard| shard[slot.index()].load(Relaxed));
-        counts.fold(self.transfers[slot.index()], u64::wrapping_add)
+        let by_thread = self.shards.iter().map(|shard| shard[slot.index()].load(Relaxed));
+        by_thread.fold(self.transfers[slot.index()], u64::wrapping_add)
     }
 }
 
@@ -129,15 +129,15 @@ impl Family {
             ..Index::default()
         };
         let common = zeros(spec.capacity);
-        let books =
-            Books { shards: vec![common.clone()], transfers: vec![0; spec.capacity], retired: Vec::new() };
+        let counts =
+            Counts { shards: vec![common.clone()], transfers: vec![0; spec.capacity], retired: Vec::new() };
         Self(Arc::new(Shared {
             spec,
             description: Desc::new(spec.name.into(), spec.help.into(), names, Default::default())
                 .expect("valid names"),
             index: ArcSwap::from_pointee(index).into(),
             common,
-            books: Mutex::new(books),
+            counts: Mutex::new(counts),
             signals,
             samples: ArrayQueue::new(SAMPLES),
         }))
@@ -163,7 +163,7 @@ impl Family {
             let known = index.slots.get(labels).copied();
             // The lock is taken once for each new series, and never once the slots have run short.
             known.or_else(|| {
-                (index.free.len() > reserve).then(|| self.admit(&self.0.books.lock(), labels, reserve))?
+                (index.free.len() > reserve).then(|| self.admit(&self.0.counts.lock(), labels, reserve))?
             })
         };
         if let Some(slot) = find(labels, self.reserve(0)) {
@@ -193,14 +193,14 @@ impl Family {
         if folds == open_labels { 0 } else { LAST_RESORT + SWAPS + (open_labels - 1 - folds) * capacity / 16 }
     }
 
-    fn edit<T>(&self, _lock: &Books, change: impl FnOnce(&mut Index) -> T) -> T {
+    fn edit<T>(&self, _lock: &Counts, change: impl FnOnce(&mut Index) -> T) -> T {
         let mut index = Index::clone(&self.0.index.load());
         let result = change(&mut index);
         self.0.index.store(Arc::new(index));
         result
     }
 
-    fn admit(&self, lock: &Books, labels: &Labels, reserve: usize) -> Option<Slot> {
+    fn admit(&self, lock: &Counts, labels: &Labels, reserve: usize) -> Option<Slot> {
         let index = self.0.index.load();
         if let known @ Some(_) = index.slots.get(labels).copied() {
             return known;
@@ -224,60 +224,60 @@ impl Family {
 
     /// Every series with its count.
     pub fn series(&self) -> Vec<(Arc<Labels>, Slot, u64)> {
-        let mut books = self.0.books.lock();
-        books.settle_estates();
+        let mut counts = self.0.counts.lock();
+        counts.merge_retired_series();
         self.0
             .index
             .load()
             .slots
             .iter()
-            .map(|(labels, &slot)| (labels.clone(), slot, books.total(slot)))
+            .map(|(labels, &slot)| (labels.clone(), slot, counts.total(slot)))
             .collect()
     }
 
-    /// Gives `labels` a series in place of the one in `victim`, whose count moves to `__other__`.
-    pub fn swap(&self, victim: Slot, labels: &Labels) -> Option<Slot> {
-        let slot = self.admit(&self.0.books.lock(), labels, LAST_RESORT)?;
-        self.retire(vec![victim]);
+    /// Gives `labels` a series in place of the one in `evicted`, whose count moves to `__other__`.
+    pub fn swap(&self, evicted: Slot, labels: &Labels) -> Option<Slot> {
+        let slot = self.admit(&self.0.counts.lock(), labels, LAST_RESORT)?;
+        self.retire(vec![evicted]);
         Some(slot)
     }
 
     /// Ends these series. Their counts move to `__other__`.
     pub fn retire(&self, slots: Vec<Slot>) {
-        let books = self.0.books.lock();
+        let counts = self.0.counts.lock();
         let successor =
-            |slot| self.fold(&self.labels_of(slot), |labels, reserve| self.admit(&books, labels, reserve));
-        let successions = slots.into_iter().map(|slot| (slot, successor(slot))).collect();
-        self.end_series(books, successions);
+            |slot| self.fold(&self.labels_of(slot), |labels, reserve| self.admit(&counts, labels, reserve));
+        let transfers = slots.into_iter().map(|slot| (slot, successor(slot))).collect();
+        self.end_series(counts, transfers);
     }
 
     /// Ends these series. Each count moves to the given labels, if those have or can get a series.
     pub fn merge(&self, merges: Vec<(Slot, Labels)>) {
-        let books = self.0.books.lock();
-        let admit = |labels: &Labels, reserve| self.admit(&books, labels, reserve);
+        let counts = self.0.counts.lock();
+        let admit = |labels: &Labels, reserve| self.admit(&counts, labels, reserve);
         let successor =
             |labels: &Labels| admit(labels, LAST_RESORT).unwrap_or_else(|| self.fold(labels, admit));
-        let successions = merges.iter().map(|(slot, labels)| (*slot, successor(labels))).collect();
-        self.end_series(books, successions);
+        let transfers = merges.iter().map(|(slot, labels)| (*slot, successor(labels))).collect();
+        self.end_series(counts, transfers);
     }
 
-    fn end_series(&self, mut books: MutexGuard<'_, Books>, successions: Vec<(Slot, Slot)>) {
-        if !successions.is_empty() {
-            self.edit(&books, |index| {
-                successions.iter().for_each(|(slot, _)| _ = index.slots.remove(&index.labels[slot.index()]))
+    fn end_series(&self, mut counts: MutexGuard<'_, Counts>, transfers: Vec<(Slot, Slot)>) {
+        if !transfers.is_empty() {
+            self.edit(&counts, |index| {
+                transfers.iter().for_each(|(slot, _)| _ = index.slots.remove(&index.labels[slot.index()]))
             });
-            books.retired.extend(successions);
+            counts.retired.extend(transfers);
             self.0.signals.begin_epoch();
         }
     }
 
     /// Frees the retired slots. By now, every thread has seen the new epoch or has been idle.
     pub fn release_retired(&self) {
-        let mut books = self.0.books.lock();
-        if !books.retired.is_empty() {
-            books.settle_estates();
-            self.edit(&books, |index| index.free.extend(books.retired.iter().map(|(slot, _)| slot)));
-            books.retired.clear();
+        let mut counts = self.0.counts.lock();
+        if !counts.retired.is_empty() {
+            counts.merge_retired_series();
+            self.edit(&counts, |index| index.free.extend(counts.retired.iter().map(|(slot, _)| slot)));
+            counts.retired.clear();
         }
     }
 }

@@ -53,7 +53,7 @@ pub struct UpstreamMetrics {
 }
 
 impl UpstreamMetrics {
-    /// For a connection that the broker has blocked. Only the first of a spell is logged.
+    /// Counts a connection that the broker has blocked. It is logged only if no other is blocked yet.
     pub fn block(&self, reason: &[u8]) -> Counted {
         if self.blocked.get() == 0 {
             tracing::warn!(upstream = self.name, cause = crate::key::text(reason), "upstream is blocked");

@@ -5,7 +5,7 @@ use crate::wire::MAX_SHORT_STRING;
 /// Stands for every value that did not get a series of its own.
 pub const OTHER: &str = "__other__";
 
-/// A client's own `__other__` must not pass for ours, whose series are never ended.
+/// Replaces a client's own `__other__`, which would be taken for a folded label, whose series never ends.
 #[inline]
 fn unreserved(value: &[u8]) -> &[u8] {
     if value == OTHER.as_bytes() { b"__other__ (literal)" } else { value }
@@ -24,7 +24,7 @@ impl Labels {
         labels
     }
 
-    /// Replaces its values with these, which are a client's.
+    /// Replaces its values with these, which may come from a client.
     pub fn set(&mut self, values: &[&[u8]]) {
         self.0.clear();
         values.iter().for_each(|value| self.push(unreserved(value)));
@@ -44,7 +44,7 @@ impl Labels {
         self.0.push(END);
     }
 
-    /// Runs `look` with more values, which are a client's.
+    /// Calls `look` with these values appended. They may come from a client.
     #[inline]
     pub fn with<T>(&mut self, values: &[&[u8]], look: impl FnOnce(&Self) -> T) -> T {
         let len = self.0.len();

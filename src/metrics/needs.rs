@@ -13,7 +13,7 @@ use crate::wire::method::MethodId;
 
 const MOST_NEEDS: usize = 4096;
 
-/// Keys and queue names are shapes. No key stands for any.
+/// Keys and queue names are kept as shapes. A `key` of `None` means any key.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Publish {
@@ -25,7 +25,7 @@ pub enum Need {
         key: String,
     },
     Queue(String),
-    /// With no type for a passive declare or a delete.
+    /// `kind` is `None` for a passive declare or a delete.
     Exchange {
         name: String,
         kind: Option<String>,
@@ -89,7 +89,7 @@ impl Needs {
         }
     }
 
-    /// By tenant, and whether some were not kept.
+    /// The needs by tenant, and whether some were dropped for lack of room.
     pub fn list(&self) -> (BTreeSet<(String, Need)>, bool) {
         (self.seen.lock().clone(), self.has_overflowed.load(Relaxed))
     }

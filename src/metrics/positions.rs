@@ -9,7 +9,7 @@ use super::labels::Labels;
 use crate::key::{self, KeyBuf};
 
 const PLACEHOLDER: &str = "{any}";
-/// A position with more values than this is not a vocabulary.
+/// A position with more values than this is taken to hold ids or names, and is folded.
 const MOST_VALUES: usize = 100;
 const MOST_FOLDED: usize = 40;
 const MOST_WATCHED: usize = 4096;
@@ -59,7 +59,7 @@ impl Positions {
         shape
     }
 
-    /// Each as its exchange and the words before it.
+    /// The folded positions, each as its exchange and the words before it.
     pub fn list(&self) -> Vec<[String; 2]> {
         let folded = self.folded.load();
         let places =

@@ -1,4 +1,4 @@
-//! One thread's way to the counters: finding the series that a decision moves, and moving them.
+//! One thread's access to the counters: finding the series for a decision, and adding to them.
 
 use arc_swap::Cache;
 use smallvec::SmallVec;
@@ -8,7 +8,7 @@ use super::labels::Labels;
 use super::positions::{self, FoldedView};
 use super::report::Miss;
 use super::specs::Counter;
-use super::{Fate, MetricHandle, Metrics, Protocol, Stage};
+use super::{MetricHandle, Metrics, MissCause, Protocol, UnroutableAt};
 use crate::key::{self, shape};
 use crate::policy::{Caller, Decision, Note, Prefix};
 
@@ -20,7 +20,7 @@ pub struct Publisher<'a> {
     pub protocol: Protocol,
 }
 
-/// The counters that a decision moves. They stay right while [`Recorder::epoch`] is unchanged.
+/// The series that a decision is counted in. They stay valid while [`Recorder::epoch`] is unchanged.
 #[derive(Debug, Default)]
 pub struct Series {
     pub handle: MetricHandle,
@@ -44,20 +44,20 @@ pub struct Recorder {
     takes_samples: bool,
     last: LastOrigin,
     shape: Vec<u8>,
-    /// For the rules of this generation.
+    /// A snapshot's generation, and this thread's counts for its rules.
     rule_uses: (u64, Option<Shard>),
 }
 
-/// The next publish nearly always has the same origin.
+/// The last publish's tenant and exchange, cached because the next nearly always has the same.
 #[derive(Default)]
 struct LastOrigin {
-    /// The caller's id.
-    asker: Option<(u64, Protocol)>,
+    /// The caller's id, and the protocol.
+    caller: Option<(u64, Protocol)>,
     exchange: Vec<u8>,
     /// The tenant and the exchange.
     labels: Labels,
     publishes: Option<Slot>,
-    /// Where its shapes go that get no series.
+    /// The `__other__` series for this origin's shapes.
     other_shapes: Option<Slot>,
 }
 
@@ -77,18 +77,20 @@ impl Recorder {
 
     pub fn begin_batch(&mut self, metrics: &Metrics) {
         if std::mem::replace(&mut self.epoch, metrics.signals.epoch()) != self.epoch {
-            self.last.asker = None;
+            self.last.caller = None;
         }
         self.takes_samples = metrics.signals.wants_samples();
     }
 
-    /// Changes whenever a [`Series`] that was resolved earlier may have become wrong, or its key must be seen again.
+    /// Changes when every [`Series`] must be resolved again: a slot may be out of date, or distinct keys are
+    /// counted anew.
     #[inline]
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
 
-    /// A folded label must be resolved again now and then, or it would never be seen to be frequent.
+    /// A series that was folded into `__other__` is resolved again now and then. That samples its labels, so that
+    /// frequent ones get a series of their own.
     #[inline]
     pub fn wants_resolving(&self, series: &Series) -> bool {
         self.takes_samples && series.is_folded
@@ -103,7 +105,7 @@ impl Recorder {
         series: &mut Series,
     ) {
         let Self { views, last, shape, .. } = self;
-        if last.asker != Some((origin.caller.id, origin.protocol)) || *last.exchange != *origin.exchange {
+        if last.caller != Some((origin.caller.id, origin.protocol)) || *last.exchange != *origin.exchange {
             last.change_to(origin);
         }
         shape.clear();
@@ -131,12 +133,12 @@ impl Recorder {
             true => last.labels.with_printable(shape, of_shape),
             false => last.labels.with(&[shape], of_shape),
         };
-        let is_unjudged = decision.prefix == Prefix::Unjudged;
-        let unjudged = is_unjudged.then(|| metrics.routed.id(origin.exchange, key::first_word(shape)));
-        series.handle = MetricHandle { publishes, unjudged };
+        let is_unlisted = decision.prefix == Prefix::Unlisted;
+        let unlisted_prefix = is_unlisted.then(|| metrics.routed.id(origin.exchange, key::first_word(shape)));
+        series.handle = MetricHandle { publishes, unlisted_prefix };
         series.others.clear();
         other_counters(decision, shape, |when, counter, rest| {
-            // Rates divide these by the publishes, so where the origin is folded there, it is here too.
+            // Rates divide these counters by the publishes, so both must fold the tenant and exchange alike.
             let is_own = last.publishes.is_some() || matches!(counter, Counter::UnknownPrefixes);
             let origin = if is_own { &mut last.labels } else { &mut metrics.origin_of(series.handle) };
             let slot = origin.with(rest, |labels| slot(counter, labels, &mut None).0);
@@ -182,13 +184,13 @@ impl Recorder {
 
 impl LastOrigin {
     fn change_to(&mut self, Publisher { caller, exchange, protocol }: Publisher<'_>) {
-        (self.asker, self.publishes, self.other_shapes) = (Some((caller.id, protocol)), None, None);
+        (self.caller, self.publishes, self.other_shapes) = (Some((caller.id, protocol)), None, None);
         exchange[..exchange.len().min(crate::wire::MAX_SHORT_STRING)].clone_into(&mut self.exchange);
         self.labels.set(&[caller.name.as_bytes(), exchange]);
     }
 }
 
-/// Shows `add` each counter besides the first two, with the labels that follow the origin's.
+/// Calls `add` for each counter besides publishes and shapes, with the labels that follow the tenant and the exchange.
 #[inline]
 fn other_counters(decision: &Decision, shape: &[u8], mut add: impl FnMut(When, Counter, &[&[u8]])) {
     let mut on_arrival = |counter, rest: &[&[u8]]| add(When::Arrived, counter, rest);
@@ -205,13 +207,15 @@ fn other_counters(decision: &Decision, shape: &[u8], mut add: impl FnMut(When, C
                     on_arrival(Counter::Misses, &[shape, Miss::Reported.name().as_bytes()]);
                 }
             }
-            Note::Alternate => Fate::Unroutable(Stage::Alternate).counters(shape, &mut on_arrival),
+            Note::Alternate => {
+                MissCause::Unroutable(UnroutableAt::Alternate).counters(shape, &mut on_arrival)
+            }
             Note::Copies(_) => {}
         }
     }
     if decision.deliveries.is_empty() {
-        let refused = decision.refusal.as_ref().map(|refusal| Fate::Refused(refusal.reason()));
-        let fate = refused.unwrap_or(Fate::Unroutable(Stage::Rules));
-        fate.counters(shape, |counter, rest| add(When::Missed, counter, rest));
+        let refused = decision.refusal.as_ref().map(|refusal| MissCause::Refused(refusal.reason()));
+        let cause = refused.unwrap_or(MissCause::Unroutable(UnroutableAt::Rules));
+        cause.counters(shape, |counter, rest| add(When::Missed, counter, rest));
     }
 }

@@ -41,7 +41,7 @@ pub struct Totals {
 pub enum Miss {
     Unroutable,
     Refused,
-    /// Only report mode let it pass.
+    /// It would have been refused, but the rule is in report mode.
     Reported,
 }
 
@@ -82,8 +82,8 @@ impl Metrics {
         table(self.family(Counter::Misses), Some(miss.name()))
     }
 
-    /// `named` gives the prefixes that the rules know for a tenant and an exchange. Where they know none,
-    /// those that were seen to route stand in.
+    /// `named` gives the prefixes that the rules list for a tenant and an exchange. Where they list none,
+    /// those that were seen to route are used.
     pub fn unknown_prefixes(&self, named: impl Fn(&str, &str) -> Vec<String>) -> Vec<UnknownPrefix> {
         let shapes = self.top_shapes();
         let prefixes =

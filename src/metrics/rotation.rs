@@ -5,9 +5,9 @@ use heavykeeper::TopK;
 use super::family::{Family, SWAPS, Slot};
 use super::labels::Labels;
 
-/// What is left of a series' activity after one step. It remembers about as many steps as the sketch.
+/// A series' activity is multiplied by this at each step, so it covers about as many steps as the sketch.
 const DECAY: f64 = 0.97;
-/// What is left of one publish after a quarter of an hour.
+/// The activity that one publish has decayed to after a quarter of an hour.
 const STALE: f64 = 1e-12;
 const SKETCH_STEPS: u32 = 30;
 /// Fewer samples than this may be chance.
@@ -17,11 +17,11 @@ const FEWEST_SAMPLES: u64 = 3;
 pub struct Rotation {
     /// By slot: the count at the last step, and a decaying sum of its growth.
     activity: Vec<(u64, f64)>,
-    window: Option<Window>,
+    overflow: Option<Overflow>,
 }
 
 /// The labels that found no slot lately.
-struct Window {
+struct Overflow {
     frequent: TopK<Labels>,
     steps: u32,
     sampled: f64,
@@ -30,60 +30,60 @@ struct Window {
 }
 
 impl Rotation {
-    /// `observe` is shown each sample and each series, with its count. Gives the slots whose series ended.
+    /// Calls `observe` for each sample and each series, with its count. Returns the slots whose series ended.
     pub fn step(&mut self, family: &Family, mut observe: impl FnMut(&Labels, u64)) -> Vec<Slot> {
         for labels in family.drain_samples() {
-            let window = self.window.get_or_insert_with(|| Window {
+            let overflow = self.overflow.get_or_insert_with(|| Overflow {
                 frequent: TopK::with_seed(4 * SWAPS, 1024, 3, 0.9, fastrand::u64(..)),
                 steps: 0,
                 sampled: 0.0,
                 folded: 0.0,
             });
             observe(&labels, 1);
-            window.frequent.add(&*labels, 1);
-            window.sampled += 1.0;
+            overflow.frequent.add(&*labels, 1);
+            overflow.sampled += 1.0;
         }
 
-        let (mut victims, mut folded) = (Vec::new(), 0.0);
+        let (mut evictable, mut folded) = (Vec::new(), 0.0);
         for (labels, slot, count) in family.series() {
             observe(&labels, count);
             let (seen, activity) = self.activity_of(slot.index());
             let growth = count.saturating_sub(std::mem::replace(seen, count)) as f64;
             *activity = *activity * DECAY + growth;
             // A folded series stays, so that its count never falls.
-            if labels.is_folded() { folded += growth } else { victims.push((*activity, slot)) }
+            if labels.is_folded() { folded += growth } else { evictable.push((*activity, slot)) }
         }
         family.release_retired();
 
-        // In a family with room to spare, old series harm nobody, and moving their counts would look like traffic.
-        let is_crowded = victims.len() > family.capacity() / 2;
-        let mut ended: Vec<_> = victims
+        // Stale series are ended only when slots are scarce: moving their counts to `__other__` looks like traffic.
+        let is_crowded = evictable.len() > family.capacity() / 2;
+        let mut ended: Vec<_> = evictable
             .extract_if(.., |(activity, _)| is_crowded && *activity < STALE)
             .map(|(_, slot)| slot)
             .collect();
         family.retire(ended.clone());
         ended.iter().for_each(|slot| *self.activity_of(slot.index()) = (0, 0.0));
 
-        let Some(mut window) = self.window.take() else { return ended };
-        window.folded += folded;
-        window.steps += 1;
-        victims.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let scale = (window.folded / window.sampled).max(1.0);
-        let candidates = window.frequent.list();
+        let Some(mut overflow) = self.overflow.take() else { return ended };
+        overflow.folded += folded;
+        overflow.steps += 1;
+        evictable.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let scale = (overflow.folded / overflow.sampled).max(1.0);
+        let candidates = overflow.frequent.list();
         let candidates =
             candidates.iter().filter(|node| node.count >= FEWEST_SAMPLES && !family.has(&node.item));
-        for (candidate, (victim_activity, victim)) in candidates.zip(victims).take(SWAPS) {
+        for (candidate, (evicted_activity, evicted)) in candidates.zip(evictable).take(SWAPS) {
             let estimate = candidate.count as f64 * scale;
-            // The margin keeps equally busy labels from taking turns.
-            if estimate > 2.0 * victim_activity
-                && let Some(slot) = family.swap(victim, &candidate.item)
+            // The margin keeps equally busy labels from replacing each other over and over.
+            if estimate > 2.0 * evicted_activity
+                && let Some(slot) = family.swap(evicted, &candidate.item)
             {
                 *self.activity_of(slot.index()) = (0, estimate);
-                *self.activity_of(victim.index()) = (0, 0.0);
-                ended.push(victim);
+                *self.activity_of(evicted.index()) = (0, 0.0);
+                ended.push(evicted);
             }
         }
-        self.window = (window.steps < SKETCH_STEPS).then_some(window);
+        self.overflow = (overflow.steps < SKETCH_STEPS).then_some(overflow);
         ended
     }
 

@@ -40,7 +40,7 @@ impl RoutedPrefixes {
         self.bucket(id).iter().any(|way| way.load(Relaxed) == id.0.get())
     }
 
-    /// Only reads while the prefix is there, so threads do not fight over the line.
+    /// Writes only if the prefix is missing, so threads do not contend for the cache line.
     #[inline]
     pub fn insert(&self, id: PrefixId) {
         if !self.contains(id) {

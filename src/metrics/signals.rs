@@ -14,7 +14,8 @@ impl Signals {
         self.epoch.load(Relaxed)
     }
 
-    /// Has every remembered series looked up again: it may have become wrong, or its key must be seen anew.
+    /// Makes every thread resolve its cached series again: a slot may be out of date, or distinct keys are counted
+    /// anew.
     pub fn begin_epoch(&self) {
         self.epoch.fetch_add(1, Relaxed);
     }

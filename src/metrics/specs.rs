@@ -75,6 +75,6 @@ const MISSES: Spec = Spec {
     help: "Publishes that were unroutable, refused or reported, by shape.",
     labels: &["tenant", "exchange", "shape", "outcome"],
     open_labels: 3,
-    // In report mode every shape may be here, and the real misses still need room.
+    // In report mode every shape may be counted as a miss, and the real misses still need room.
     capacity: SHAPES.capacity + 500,
 };

@@ -17,7 +17,7 @@ const MOST_LISTENERS: usize = 16;
 /// Past so many unread events, a listener loses the new ones.
 const BACKLOG: usize = 1024;
 
-/// A key that is refused for its length can have any, and matching takes memory for each word.
+/// A key that is refused as too long can be of any size, and matching takes memory for each word.
 const LONGEST_MATCHED: usize = 4096;
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ pub struct TapEvent<'a> {
     pub key: &'a [u8],
     pub final_key: &'a [u8],
     pub outcome: Outcome,
-    /// `None` for a return, which comes after it.
+    /// `None` for a return, which comes after the decision is gone.
     pub decision: Option<&'a Decision>,
 }
 
@@ -64,7 +64,7 @@ pub struct Event {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reported: Vec<String>,
     pub deliveries: Vec<Explained>,
-    /// How many events before this one the listener was too slow for.
+    /// How many events were dropped before this one, because the listener was too slow.
     pub lost: u64,
 }
 

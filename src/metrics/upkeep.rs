@@ -14,7 +14,7 @@ const DISTINCT_PERIOD_STEPS: u64 = 150;
 /// How many seconds of totals the status page can show.
 const HISTORY_STEPS: usize = 300;
 
-/// Takes a step each second, until the metrics is dropped.
+/// Takes a step each second, until [`Metrics`] is dropped.
 pub fn run(metrics: &Weak<Metrics>) {
     let mut rotations = <[Rotation; Counter::COUNT]>::default();
     let mut learner = Learner::default();
@@ -56,7 +56,7 @@ pub fn run(metrics: &Weak<Metrics>) {
     }
 }
 
-/// The series that a newly folded position has made obsolete leave their counts to the folded shape.
+/// After a position is folded, moves the counts of the shapes that it covers to the folded shape.
 fn merge_folded_shapes(metrics: &Metrics) {
     for family in [metrics.family(Counter::Shapes), metrics.family(Counter::Misses)] {
         let obsolete = family.series().into_iter().filter_map(|(labels, slot, _)| {

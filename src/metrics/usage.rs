@@ -1,4 +1,4 @@
-//! How often and how lately each binding and rename was used. A rule that a reload keeps keeps its figures.
+//! How often and how recently each binding and rename was used. The figures of an unchanged rule survive a reload.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use super::family::{Shard, zeros};
 use crate::policy::{RuleName, Snapshot};
 
 #[derive(Default)]
-pub struct Usage(Mutex<Books>);
+pub struct Usage(Mutex<RuleCounts>);
 
 #[derive(Default)]
-struct Books {
+struct RuleCounts {
     generation: u64,
     rules: Arc<[RuleName]>,
     /// For each thread, by rule.
@@ -37,23 +37,24 @@ impl Usage {
             old_rules.iter().zip(old_figures).filter(|(_, figures)| figures.hits > 0).collect();
         let figures = snapshot.rule_names.iter().map(|rule| used.get(rule).copied().unwrap_or_default());
         let figures = figures.map(|figures| (figures.hits, figures)).collect();
-        let books = Books {
+        let counts = RuleCounts {
             generation: snapshot.generation,
             rules: snapshot.rule_names.clone(),
             shards: Vec::new(),
             figures,
         };
-        let _freed_outside_the_lock = std::mem::replace(&mut *self.0.lock(), books);
+        let _freed_outside_the_lock = std::mem::replace(&mut *self.0.lock(), counts);
     }
 
-    /// `None` for rules that have been replaced.
+    /// `None` if a reload has replaced the snapshot of that generation.
     pub(super) fn new_shard(&self, generation: u64) -> Option<Shard> {
-        let books = &mut *self.0.lock();
-        (books.generation == generation).then(|| Shard::of(books.shards.push_mut(zeros(books.rules.len()))))
+        let counts = &mut *self.0.lock();
+        (counts.generation == generation)
+            .then(|| Shard::of(counts.shards.push_mut(zeros(counts.rules.len()))))
     }
 
     pub(super) fn update(&self) {
-        let (Books { shards, figures, .. }, now) = (&mut *self.0.lock(), SystemTime::now());
+        let (RuleCounts { shards, figures, .. }, now) = (&mut *self.0.lock(), SystemTime::now());
         for (rule, (carried, figures)) in figures.iter_mut().enumerate() {
             let hits = shards.iter().fold(*carried, |hits, shard| hits + shard[rule].load(Relaxed));
             if hits > figures.hits {
@@ -64,7 +65,7 @@ impl Usage {
 
     pub fn report(&self) -> (Arc<[RuleName]>, Vec<Figures>) {
         self.update();
-        let books = self.0.lock();
-        (books.rules.clone(), books.figures.iter().map(|figures| figures.1).collect())
+        let counts = self.0.lock();
+        (counts.rules.clone(), counts.figures.iter().map(|figures| figures.1).collect())
     }
 }

@@ -51,7 +51,7 @@ impl<'a> Access<'a> {
         })
     }
 
-    /// A declare of something that the tenant may use but not create is made passive.
+    /// Declaring what the tenant may use but not create is turned into a passive declare.
     pub fn permit(&mut self, command: &mut Command) -> Result<(), Refusal> {
         let [first, second, key] = &command.names;
         let permitted = match command.id {
@@ -69,7 +69,7 @@ impl<'a> Access<'a> {
         permitted.map_err(|action| self.caller.may_not(action))
     }
 
-    /// An empty name that is still there stands for the server-named queue that the channel is declaring.
+    /// A name that is still empty here means the server-named queue that the channel is declaring.
     fn use_queue(&mut self, queue: &[u8]) -> Result<(), Denial> {
         let is_own = queue.is_empty() || queue == key::REPLY_QUEUE || self.generated.contains(queue);
         if is_own || self.grants.queues.is_match(queue, self.scratch) {
@@ -111,7 +111,7 @@ impl<'a> Access<'a> {
                 Err(format!("declare exchange '{}'", text(name)))
             };
         }
-        // Bindings are judged by `broker_type`, so it must stay true.
+        // Bindings are checked against `broker_type`, so a declare must not give the exchange another type.
         if let Some(expected) = self
             .broker_type(name)
             .filter(|expected| !command.is_passive() && **kind != *expected.name().as_bytes())
@@ -129,7 +129,7 @@ impl<'a> Access<'a> {
         })
     }
 
-    /// In report mode nothing is changed.
+    /// Makes the declare passive, except in report mode.
     fn downgrade(&self, command: &mut Command) -> Result<(), Denial> {
         if self.grants.mode == Mode::Enforce {
             command.make_passive();
@@ -176,7 +176,8 @@ impl<'a> Access<'a> {
         })
     }
 
-    /// A message that passes by one key takes its other keys along, so all that the tenant can put in count too.
+    /// A message that matches by one key keeps its `CC` and `BCC` keys. So every key that the tenant may publish
+    /// to `source` must be allowed on `destination` too.
     fn bind_exchange(&mut self, destination: &[u8], source: &[u8], key: &[u8]) -> Result<(), Denial> {
         self.subscribe(source, key)?;
         let publish = &self.grants.publish;
@@ -200,7 +201,8 @@ fn describe(gap: &Gap, verb: &str) -> String {
     }
 }
 
-/// The broker ignores a passive declare's arguments. Of the rest, only what it can read in one way is judged.
+/// `None` for a passive declare, whose arguments the broker ignores. An argument that is repeated or no string is
+/// refused, since the broker might read it differently.
 fn argument<'c>(command: &'c Command, name: &[u8]) -> Result<Option<&'c [u8]>, Denial> {
     let mut values = command.arguments().entries().filter(|entry| entry.0 == name && !command.is_passive());
     match (values.next().map(|entry| entry.1.as_string()), values.next()) {
@@ -211,7 +213,7 @@ fn argument<'c>(command: &'c Command, name: &[u8]) -> Result<Option<&'c [u8]>, D
 }
 
 impl Snapshot {
-    /// For a consumer that began under other rules.
+    /// Checks a running consumer again after a reload.
     pub fn permit_consumer(
         &self,
         caller: &Caller,
@@ -225,7 +227,7 @@ impl Snapshot {
 }
 
 impl Caller {
-    /// What the grants cannot judge is refused.
+    /// A restricted tenant may not send a method that keyway does not know, since no grant can be checked for it.
     pub fn permit_unknown(&self, id: MethodId) -> Result<(), Refusal> {
         if self.grants.is_some() && self.mode() == Mode::Enforce {
             Err(self.may_not(format!("send method {id}")))

@@ -17,7 +17,7 @@ pub struct Ruling {
     pub action: Result<Action, Refusal>,
     /// What grants in report mode would have refused it for.
     pub reported: Option<Refusal>,
-    /// The command with its key as it was sent, if the broker may have that spelling from before the rules did.
+    /// The command before its key was normalized, if the broker may still have that spelling from before the rule.
     pub older_spelling: Option<Command>,
 }
 
@@ -51,10 +51,10 @@ impl Snapshot {
                 Some(Err(refusal)) if caller.mode() == Mode::Enforce => return Err(refusal),
                 permitted => reported = permitted.and_then(Result::err),
             }
-            self.mind_local_exchanges(caller, command)
+            self.check_local_exchanges(caller, command)
         });
         let mut older_spelling = as_sent.filter(|sent| sent != command && !command.is_passive());
-        // The grants have not seen this spelling, so it must not create a queue.
+        // The grants did not check the older spelling, so it must not create a queue.
         if command.id == MethodId::QUEUE_DECLARE && caller.grants.is_some() && caller.mode() == Mode::Enforce
         {
             older_spelling.iter_mut().for_each(Command::make_passive);
@@ -68,7 +68,7 @@ impl Snapshot {
         exchange.is_some_and(|exchange| !self.exchanges.has_namesake_at_home(caller.view(), exchange))
     }
 
-    fn mind_local_exchanges(&self, caller: &Caller, command: &Command) -> Result<Action, Refusal> {
+    fn check_local_exchanges(&self, caller: &Caller, command: &Command) -> Result<Action, Refusal> {
         let is_hidden = |name: &[u8]| self.is_hidden(caller, name);
         let argument =
             |name| command.arguments().get(name).and_then(Value::as_string).filter(|_| !command.is_passive());
@@ -94,7 +94,7 @@ impl Snapshot {
         }
     }
 
-    /// Binding and dead-letter keys must meet the keys that publishes will have.
+    /// Binding and dead-letter keys are normalized too, or they would not match the normalized keys of publishes.
     fn normalize_keys(&self, caller: &Caller, command: &mut Command) -> Result<(), Refusal> {
         let normalized = |exchange: &[u8], key: &[u8]| -> Result<KeyBuf, Refusal> {
             let rules = self.exchanges.get(caller.view(), exchange);

@@ -1,4 +1,4 @@
-//! The way of one publish: normalize, rename, authorize, check the contract, route.
+//! The steps of one publish: normalize, rename, authorize, check the contract, route.
 
 use std::hint::cold_path;
 
@@ -15,7 +15,7 @@ use crate::wire::address::Address;
 use crate::wire::content::{BCC, CC, ContentHeader};
 use crate::wire::frame::MAX_FRAME_MAX;
 
-/// RabbitMQ has no such limit, but every key is matched at every exchange on the way.
+/// The most `CC` and `BCC` keys. RabbitMQ has no such limit, but every key is matched at every exchange on the way.
 const MAX_COPIES: usize = 1024;
 
 /// Of a key that is refused for its length, the decision keeps this much.
@@ -27,12 +27,12 @@ pub struct Scratch {
     pub(super) matcher: matcher::Scratch,
     walk: Routing,
     key: Split,
-    entrance: Entrance,
+    lookup: LastLookup,
 }
 
-/// What follows from the tenant and the exchange alone. The next publish nearly always has the same.
+/// The exchange and grants of the last publish, cached because the next nearly always has the same tenant and exchange.
 #[derive(Debug, Default)]
-struct Entrance {
+struct LastLookup {
     caller: Option<u64>,
     name: Vec<u8>,
     exchange: Option<NameId>,
@@ -40,7 +40,7 @@ struct Entrance {
 }
 
 /// One publish on its way through the steps.
-struct Case<'a> {
+struct Evaluation<'a> {
     snapshot: &'a Snapshot,
     caller: &'a Caller,
     address: Address<'a>,
@@ -87,7 +87,7 @@ impl Snapshot {
         caller: &Caller,
         address: Address<'_>,
         header: &ContentHeader<'_>,
-        Scratch { matcher, walk, key, entrance }: &mut Scratch,
+        Scratch { matcher, walk, key, lookup }: &mut Scratch,
         decision: &mut Decision,
     ) -> Checked {
         // Over HTTP these can have any length, and splitting takes memory for each word.
@@ -97,29 +97,29 @@ impl Snapshot {
             decision.set_key(key);
             return Err(Refusal::NoExchange(key::text(address.exchange)).into());
         }
-        if entrance.caller != Some(caller.id) || entrance.name != address.exchange {
-            entrance.change_to(self, caller, address.exchange, matcher);
+        if lookup.caller != Some(caller.id) || lookup.name != address.exchange {
+            lookup.change_to(self, caller, address.exchange, matcher);
         }
-        let exchange = entrance.exchange.and_then(|name| self.exchanges.by_id(caller.view(), name));
+        let exchange = lookup.exchange.and_then(|name| self.exchanges.by_id(caller.view(), name));
         // Brokers before 4.2 return a direct reply although they delivered it.
         decision.watch_returns = exchange.is_none_or(|exchange| exchange.watch_returns)
             && !address.key.starts_with(key::REPLY_ADDRESS);
-        let (grants, old_keys) = (&entrance.grants[..], Vec::new());
-        let mut case =
-            Case { snapshot: self, caller, address, exchange, grants, old_keys, matcher, decision };
-        let is_changed = case.make_final(key, None);
-        case.decision.set_key(key);
+        let (grants, old_keys) = (&lookup.grants[..], Vec::new());
+        let mut evaluation =
+            Evaluation { snapshot: self, caller, address, exchange, grants, old_keys, matcher, decision };
+        let is_changed = evaluation.make_final(key, None);
+        evaluation.decision.set_key(key);
         if let Some(exchange) = exchange {
-            case.decision.prefix = exchange.prefixes.judge(key);
+            evaluation.decision.prefix = exchange.prefixes.judge(key);
         }
         check_length(address.key)?;
         check_length(key.key())?;
         let is_changed = is_changed && key.key() != address.key;
-        case.check_and_route(key, is_changed, header, walk)
+        evaluation.check_and_route(key, is_changed, header, walk)
     }
 }
 
-impl Entrance {
+impl LastLookup {
     #[inline(never)]
     fn change_to(
         &mut self,
@@ -137,9 +137,9 @@ impl Entrance {
     }
 }
 
-impl Case<'_> {
+impl Evaluation<'_> {
     /// Normalizes and renames. False if the key has certainly stayed as it was.
-    /// A `CC` or `BCC` key has a `position` among those.
+    /// `position` is the key's index among the `CC` and `BCC` keys, or `None` for the routing key.
     #[inline(always)]
     fn make_final(&mut self, key: &mut Split, position: Option<usize>) -> bool {
         let Some(exchange) = self.exchange else { return false };

@@ -24,7 +24,7 @@ pub struct Decision {
     pub used: SmallVec<[u32; 4]>,
     /// Whether keyway may set `mandatory` to learn what the broker drops.
     pub watch_returns: bool,
-    /// If not, it holds for every message to the same address that has no `CC` or `BCC`.
+    /// If false, the decision holds for every message to the same address that has no `CC` or `BCC`.
     pub depends_on_headers: bool,
     pub prefix: Prefix,
     /// Whether the final key is known to be printable ASCII.
@@ -34,13 +34,13 @@ pub struct Decision {
     /// The final key: the one that grants, contracts, bindings and metrics speak of. Under a rename with
     /// `deliver = "old"`, the deliveries have it in `BCC`.
     pub key: Vec<u8>,
-    /// Those in the final key.
+    /// The ids in the final key.
     pub ids: Vec<Found>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Note {
-    /// By the rule with this `from`.
+    /// The key was renamed by the rule with this `from`.
     Renamed(Arc<str>),
     /// A rule in report mode would have refused it.
     Reported(Refusal),
@@ -55,9 +55,9 @@ pub enum Note {
 pub enum Prefix {
     Known,
     Unknown,
-    /// The rules name no first words, so only the traffic can tell.
+    /// The rules list no first words. A prefix then counts as known once it has routed.
     #[default]
-    Unjudged,
+    Unlisted,
 }
 
 /// One copy of the message, for one broker.
@@ -88,7 +88,7 @@ impl Decision {
         self.addresses.clear();
         self.notes.clear();
         self.used.clear();
-        (self.refusal, self.prefix) = (None, Prefix::Unjudged);
+        (self.refusal, self.prefix) = (None, Prefix::Unlisted);
     }
 
     #[inline(always)]
@@ -99,7 +99,7 @@ impl Decision {
         shape::find_ids(key, &mut self.ids);
     }
 
-    /// For one that is kept. An earlier decision may have left it far more memory than it needs.
+    /// Frees spare capacity before the decision is cached. An earlier, larger decision may have left a lot.
     pub fn shrink(&mut self) {
         self.deliveries.shrink_to_fit();
         self.used.shrink_to_fit();

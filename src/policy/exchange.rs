@@ -18,7 +18,7 @@ use crate::matcher::{HeaderIndex, Trie};
 pub(super) use compile::Compiler;
 pub(super) use walk::{Query, Routing};
 
-/// Stands for an exchange's name. Which rules that means can depend on the tenant.
+/// An interned exchange name. A tenant's own exchange and a shared one of that name have the same id.
 pub(super) type NameId = u32;
 pub(super) type RouteId = u32;
 
@@ -32,7 +32,7 @@ pub(super) struct Exchanges {
     shared: Vec<Option<Box<Exchange>>>,
     /// What the shared exchanges need of a tenant's name.
     needs: NameNeeds,
-    /// Each distinct one once, so that equal routes have equal ids.
+    /// Each distinct route once, so that equal routes have equal ids.
     routes: Vec<Route>,
 }
 
@@ -59,7 +59,7 @@ pub(super) struct TenantView<'a> {
 #[derive(Debug)]
 pub(super) struct Exchange {
     name: NameId,
-    /// To the broker's exchange of the same name.
+    /// The route to the broker's exchange of the same name.
     namesake: RouteId,
     pub normalizer: Normalizer,
     pub renames: Renames,
@@ -93,12 +93,12 @@ enum Index {
 
 #[derive(Debug, Clone, Copy)]
 struct Binding {
-    to: Target,
+    to: NextHop,
     is_optional: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
-enum Target {
+enum NextHop {
     Local(NameId),
     /// With no upstream, it is the tenant's home.
     Broker(Option<UpstreamId>, RouteId),
@@ -139,7 +139,7 @@ impl Exchanges {
         self.needs.is_used || own.needs.is_used
     }
 
-    pub fn normalizing_spares(&self, own: &OwnExchanges, word: &[u8]) -> bool {
+    pub fn normalizing_keeps(&self, own: &OwnExchanges, word: &[u8]) -> bool {
         self.needs
             .normalizers
             .iter()

@@ -1,4 +1,4 @@
-//! The messages that a broker returns although it has taken them. keyway does not ask about those.
+//! The messages that a broker returns although it has accepted them. keyway does not set `mandatory` on those.
 
 use super::{Caller, Decision, Delivery, Snapshot, UpstreamId};
 use crate::config::schema::ExchangeKind;
@@ -32,7 +32,7 @@ impl Snapshot {
 }
 
 impl Decision {
-    /// The deliveries that have a say in whether the message was routed.
+    /// The deliveries whose answers decide whether the message was routed.
     fn decisive(&self) -> impl Iterator<Item = (&Delivery, Address<'_>)> {
         self.addressed().filter(|(delivery, _)| self.awaits(delivery, true))
     }

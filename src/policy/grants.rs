@@ -7,7 +7,7 @@ use crate::key::template::Template;
 use crate::key::{self, KeyBuf};
 use crate::matcher::{self, Scratch, TooComplex, Trie, Walk};
 
-/// Grants as written: `{tenant}` is still open, because `"*"` learns its name at login.
+/// Grants with `{tenant}` not yet filled in, because the name of a `"*"` tenant is known only at login.
 pub type GrantTemplates = Grants<Vec<Template>>;
 
 #[derive(Debug)]

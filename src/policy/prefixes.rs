@@ -25,7 +25,7 @@ impl Prefixes {
     pub fn judge(&self, key: &Split) -> Prefix {
         let knows = |word: &Word| self.0.iter_hash(word.hash).any(|known| known.is(word, || key.text(word)));
         match key.words().first() {
-            _ if self.0.is_empty() => Prefix::Unjudged,
+            _ if self.0.is_empty() => Prefix::Unlisted,
             Some(first) if knows(first) => Prefix::Known,
             None if self.iter().any(<[u8]>::is_empty) => Prefix::Known,
             _ => Prefix::Unknown,

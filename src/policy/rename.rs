@@ -22,7 +22,7 @@ pub(super) struct Renames {
 
 #[derive(Debug)]
 pub(super) struct Rename {
-    /// Among the snapshot's rule names.
+    /// Its index among the snapshot's rule names.
     pub number: u32,
     pub from: Arc<str>,
     /// Word by word, so that a `#` which matched nothing leaves no empty word behind.
@@ -32,7 +32,7 @@ pub(super) struct Rename {
     deliver: Deliver,
 }
 
-/// A key that was renamed and still goes along. It is set aside until the new key has passed the checks.
+/// The key before a rename that keeps it on the message. It is set aside until the new key has passed the checks.
 pub(super) struct OldKey {
     key: KeyBuf,
     /// Its position among the message's `CC` and `BCC` keys, or `None` for the routing key.

@@ -82,7 +82,7 @@ fn are_same(expected: &[ExpectedDelivery], actual: &[Explained]) -> bool {
             .all(|wanted| claim(wanted, &candidates, &mut owners, &mut vec![false; actual.len()]))
 }
 
-/// Gives the expectation `wanted` a delivery of its own, if need be by moving an earlier one to another.
+/// Bipartite matching: finds a delivery for the expectation `wanted`, moving an earlier one to another if need be.
 fn claim(wanted: usize, candidates: &[Vec<usize>], owners: &mut [Option<usize>], tried: &mut [bool]) -> bool {
     let own = || candidates[wanted].iter().copied();
     let found = own().find(|&made| owners[made].is_none()).or_else(|| {

@@ -15,10 +15,10 @@ use crate::wire::is_short_name;
 
 const MOST_REMEMBERED: usize = 4096;
 
-/// A tenant under its name. It is valid with the snapshot that made it.
+/// A tenant with its name filled in. It is valid only with the snapshot that made it.
 #[derive(Debug)]
 pub struct Caller {
-    /// Unique in the process, so that a remembered decision never passes for another tenant's or snapshot's.
+    /// Unique in the process, so that a cached decision is never used for another tenant or snapshot.
     pub id: u64,
     pub name: String,
     pub home: UpstreamId,
@@ -38,7 +38,7 @@ impl Caller {
     }
 }
 
-/// With such a name, `acme` could reach into the keys of `acme.eu`, or of `Acme`.
+/// A login that cannot fill in `{tenant}`: the keys of `acme.eu` or `Acme` would overlap those of `acme`.
 #[derive(Debug, thiserror::Error)]
 #[error("`{{tenant}}` needs a name that is one plain word which normalizing leaves alone, and `{0}` is not")]
 pub struct UnusableName(String);
@@ -59,7 +59,7 @@ pub(super) struct Tenants {
     named: HashMap<String, Arc<Caller>>,
     by_secret: HashMap<Secret, Arc<Caller>>,
     anyone: Option<Tenant>,
-    /// The names that `anyone` was lately called by, to spare compiling their grants at each login.
+    /// Recent logins of the `"*"` tenant, so that their grants are not compiled again at each login.
     remembered: Mutex<HashMap<String, Arc<Caller>>>,
     homes: Vec<UpstreamId>,
     any_restricted: bool,
@@ -140,7 +140,7 @@ impl Tenant {
         let is_plain_word = !matches!(name, "" | "*" | "#") && !name.contains(['.', '\r', '\n']);
         let uses_name = self.grants.as_ref().is_some_and(|grants| grants.uses_tenant)
             || exchanges.use_tenant_name(&self.exchanges);
-        if uses_name && !(is_plain_word && exchanges.normalizing_spares(&self.exchanges, name.as_bytes())) {
+        if uses_name && !(is_plain_word && exchanges.normalizing_keeps(&self.exchanges, name.as_bytes())) {
             return Err(UnusableName(name.to_owned()));
         }
         let grants = self.grants.as_ref().map(|grants| grants.for_tenant(name));
@@ -185,7 +185,7 @@ impl Snapshot {
         Ok(remembered.get(login).cloned())
     }
 
-    /// Without `"*"`.
+    /// The named tenants, without `"*"`.
     pub fn tenant_names(&self) -> impl Iterator<Item = &String> {
         self.tenants.named.keys()
     }

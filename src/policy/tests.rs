@@ -110,7 +110,7 @@ fn a_prefix_is_judged_whatever_becomes_of_the_publish() {
     let prefix = |exchange, key| decide("acme", exchange, key, serde_json::json!({})).prefix;
     assert_eq!(prefix("events", "Orders.globex"), Prefix::Known);
     assert_eq!(prefix("events", "ordres.acme.created"), Prefix::Unknown);
-    assert_eq!(prefix("logs.app", "anything"), Prefix::Unjudged);
+    assert_eq!(prefix("logs.app", "anything"), Prefix::Unlisted);
 }
 
 #[test]

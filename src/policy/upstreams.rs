@@ -38,7 +38,7 @@ impl Upstreams {
         )
     }
 
-    /// A tenant with a secret has no login of its own on any broker.
+    /// Reports an upstream without a login of keyway's own, which a tenant with a secret needs to reach it.
     pub fn require_login<T>(&self, id: UpstreamId, at: &Spanned<T>, problems: &mut Problems) {
         if let Upstream { name, login: None, .. } = &**self.get(id) {
             problems.add(

@@ -40,7 +40,7 @@ pub struct Change {
 #[derive(Debug, Default)]
 pub struct Diff {
     pub changes: Vec<Change>,
-    /// While there is one of these, having no changes proves nothing.
+    /// What could not be compared. Unless it is empty, an empty `changes` does not prove the rules equal.
     pub not_compared: BTreeSet<String>,
 }
 
@@ -70,7 +70,7 @@ pub fn diff(old: &Rules, new: &Rules) -> Diff {
     diff
 }
 
-/// Those with rules, and one name for each way in which the grants can treat the rest.
+/// The exchanges that have rules, and one sample name for each way in which the grants can treat the others.
 fn exchanges_to_try(both: [&Rules; 2], login: &str, diff: &mut Diff) -> BTreeSet<String> {
     let mut names: BTreeSet<String> =
         both.iter().flat_map(|rules| rules.exchange_names(login)).chain([""]).map(String::from).collect();
@@ -186,7 +186,7 @@ impl<'a> Comparison<'a> {
         });
     }
 
-    /// Whether the key's fate has changed.
+    /// Whether the old and the new rules treat the key differently.
     fn try_key(&mut self, key: &[u8]) -> bool {
         let [old, new] = self.sides.each_ref().map(|side| match side.decide(key) {
             Some(decision) => side.rules.snapshot.describe(&decision),

@@ -10,12 +10,12 @@ use crate::key::normalize::Normalizer;
 use crate::key::template::Template;
 use crate::key::{self, KeyBuf};
 use crate::matcher::{self, Search, Trie};
-use crate::policy::{self, Caller, Decision};
+use crate::policy::{self, ANYONE, Caller, Decision};
 use crate::wire::address::Address;
 use crate::wire::content::{ContentHeader, Properties};
 
-/// A login that stands for those which `"*"` takes.
-pub const STRANGER: &str = "anyone";
+/// A made-up login that stands for all that fall to the `"*"` tenant.
+pub const UNNAMED_LOGIN: &str = "anyone";
 
 pub struct Scope<'a> {
     pub rules: &'a Rules,
@@ -40,11 +40,11 @@ impl Rules {
             .rules
             .tenants
             .keys()
-            .map(|name| if name.as_str() == "*" { STRANGER } else { name.as_str() })
+            .map(|name| if name.as_str() == ANYONE { UNNAMED_LOGIN } else { name.as_str() })
     }
 
     pub(super) fn tenant(&self, login: &str) -> Option<&schema::Tenant> {
-        self.config.rules.tenants.get(login).or_else(|| self.config.rules.tenants.get("*"))
+        self.config.rules.tenants.get(login).or_else(|| self.config.rules.tenants.get(ANYONE))
     }
 
     pub(super) fn section(&self, login: &str, exchange: &str) -> Option<(&Text, &schema::Exchange)> {
@@ -216,7 +216,7 @@ impl<'a> Scope<'a> {
         Some(decision)
     }
 
-    /// Tells a search what else than patterns can make a difference here.
+    /// Tells a search what, besides patterns, can change a key's outcome here.
     pub fn prepare(&self, search: &mut Search<'a>) {
         let normalizer = normalizer_of(self.entry);
         if normalizer != Normalizer::default() {

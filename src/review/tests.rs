@@ -78,7 +78,7 @@ proptest! {
         let found = diff::diff(&old, &new);
         prop_assert!(found.not_compared.is_empty());
 
-        // Each witness is confirmed, so a change that is reported is real.
+        // Each example key is checked with `decide`, so a change that is reported is real.
         for change in &found.changes {
             let [before, after] = [&old, &new].map(|rules| explain(rules, &change.exchange, &change.routing_key));
             prop_assert_eq!([serde_json::json!(before), serde_json::json!(after)], [serde_json::json!(change.old), serde_json::json!(change.new)]);

@@ -9,7 +9,7 @@ mod unused;
 use super::Rules;
 use crate::config::Problems;
 
-/// Each search has a bound. Where one is hit, nothing is said, so a warning is never a guess.
+/// Each search has a step limit. One that reaches it gives no warning, so a warning is never a guess.
 pub fn warnings(rules: &Rules) -> Problems {
     let mut warnings = Problems::default();
     spelling::check(rules, &mut warnings);

@@ -10,7 +10,7 @@ use super::table::{self, Table, Value};
 #[derive(Debug, Clone, PartialEq)]
 pub struct Command {
     pub id: MethodId,
-    /// In wire order, then empty. For a bind: what receives, the exchange that sends, and the key.
+    /// The names in wire order, padded with empty ones. For a bind: the destination, the source and the key.
     pub names: [SmallVec<[u8; 48]>; 3],
     flags: u8,
     arguments: Vec<u8>,
@@ -44,7 +44,7 @@ impl Layout {
     }
 }
 
-/// The flag of both declares.
+/// The `passive` flag of `queue.declare` and `exchange.declare`.
 const PASSIVE: u8 = 1;
 const EXCLUSIVE: u8 = 4;
 

@@ -10,7 +10,7 @@ pub const OVERHEAD: usize = PREFIX + 1;
 pub const MIN_FRAME_MAX: usize = 4096;
 /// The largest that keyway negotiates, whatever the broker allows.
 pub const MAX_FRAME_MAX: usize = 1 << 20;
-/// RabbitMQ sends content headers larger than the negotiated `frame_max`, so brokers get this instead.
+/// RabbitMQ sends content headers larger than the negotiated `frame_max`, so this limit applies to its frames.
 pub const MAX_BROKER_PAYLOAD: usize = 8 << 20;
 
 const PREFIX: usize = 7;

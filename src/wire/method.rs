@@ -138,7 +138,7 @@ pub fn put_return(out: &mut Vec<u8>, channel: u16, address: WireAddress<'_>) {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Publish<'a> {
     pub address: Address<'a>,
-    /// The same, as it came.
+    /// The same address, in its wire form.
     pub wire_address: WireAddress<'a>,
     pub mandatory: bool,
     pub immediate: bool,

@@ -9,7 +9,7 @@ impl Malformed {
     pub const OUT_OF_ORDER: Self = Self("a message's frames are out of order");
 }
 
-/// Being cold tells the compiler that what follows a read is not, so that it inlines there.
+/// Marked cold, so that the compiler takes a successful read for the hot path and inlines there.
 #[cold]
 fn truncated() -> Malformed {
     Malformed("a field runs past the end of its frame")

@@ -23,7 +23,7 @@ impl Suggestion {
         ExchangeKind::named(self.types.get(exchange)?)
     }
 
-    /// If not, a grant to subscribe to it must have every key.
+    /// If the exchange ignores keys, a grant to subscribe to it must allow every key.
     fn routes_by_key(&self, exchange: &str) -> bool {
         let kind = ExchangeKind::of_built_in(exchange.as_bytes()).or_else(|| self.declared_kind(exchange));
         kind.is_some_and(ExchangeKind::routes_by_key)

@@ -6,7 +6,7 @@
 use super::definitions::Definitions;
 use super::graph::{Graph, Names};
 use super::permissions::{User, users};
-use super::vhost::Destination;
+use super::vhost::ChosenVhost;
 use super::{Options, Warnings};
 use crate::config::emit;
 use crate::config::schema::ANYONE;
@@ -78,13 +78,13 @@ impl<'a> Tenants<'a> {
         Self { local, tenants }
     }
 
-    pub fn sections(&self, graph: &Graph<'_>, destination: &Destination) -> String {
+    pub fn sections(&self, graph: &Graph<'_>, chosen: &ChosenVhost) -> String {
         let mut text = String::from("\n# Every login is passed on to the broker.");
         for (name, own) in &self.tenants {
             let mut lines = vec![format!("[tenants.{}]", emit::key(name)), "unrestricted = true".into()];
             // Local exchanges would apply in any vhost, and take the place of its own. A dry run has no vhosts.
-            if !own.is_empty() && destination.url.has_host() {
-                lines.push(format!("vhosts = [{}]", emit::string(&destination.vhost)));
+            if !own.is_empty() && chosen.url.has_host() {
+                lines.push(format!("vhosts = [{}]", emit::string(&chosen.vhost)));
             }
             if *own != self.local {
                 lines.push("# These stay relayed, so that the broker checks its permissions.".into());

@@ -8,12 +8,12 @@ use url::Url;
 use super::{Options, Warnings};
 use crate::config::upstream::check_url;
 
-pub struct Destination {
+pub struct ChosenVhost {
     pub vhost: String,
     pub url: Url,
 }
 
-impl Destination {
+impl ChosenVhost {
     /// `exported` has the vhosts that the export names. It, `--vhost` and the URL must agree.
     pub fn choose(
         exported: &BTreeSet<&str>,

@@ -116,7 +116,7 @@ impl Builder {
         }
         spellings.shrink_to_fit();
         let wild = wild.into_iter().map(|id| nodes[id as usize]).collect();
-        Trie { words: spellings, edges: table, wild, lists, atlas: OnceLock::new() }
+        Trie { words: spellings, edges: table, wild, lists, search_tables: OnceLock::new() }
     }
 }
 

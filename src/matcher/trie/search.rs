@@ -15,9 +15,9 @@ pub struct Position {
     accepted: SmallVec<[Values; 4]>,
 }
 
-/// What only searches need. It is made when the first one does.
+/// The tables that only searches need, built for the first search.
 #[derive(Debug)]
-pub(super) struct Atlas {
+pub(super) struct SearchTables {
     nodes: Vec<Node>,
     /// By node: the word and the child of each literal edge, in the order of the words.
     branches: Vec<Vec<(u32, NodeId)>>,
@@ -52,8 +52,8 @@ impl Trie {
         &self.words[word as usize].text
     }
 
-    fn atlas(&self) -> &Atlas {
-        self.atlas.get_or_init(|| {
+    fn search_tables(&self) -> &SearchTables {
+        self.search_tables.get_or_init(|| {
             let mut nodes: Vec<_> =
                 self.edges.iter().map(|edge| edge.to).chain(self.wild.iter().copied()).collect();
             nodes.sort_unstable_by_key(|node| node.id);
@@ -64,19 +64,19 @@ impl Trie {
                 .for_each(|branches| branches.sort_unstable_by_key(|branch| self.text(branch.0)));
             let mut alphabet: Vec<_> = (0..self.words.len() as u32).collect();
             alphabet.sort_unstable_by_key(|&word| self.text(word));
-            Box::new(Atlas { nodes, branches, alphabet })
+            Box::new(SearchTables { nodes, branches, alphabet })
         })
     }
 
     fn plain_nodes(&self, position: &Position) -> impl Iterator<Item = &Node> {
-        position.plain.iter().map(|&id| &self.atlas().nodes[id as usize])
+        position.plain.iter().map(|&id| &self.search_tables().nodes[id as usize])
     }
 
-    /// The words that lead somewhere of their own from here.
+    /// The words that have a literal edge from here.
     pub(in crate::matcher) fn words_at<'a>(&'a self, position: &Position) -> impl Iterator<Item = &'a [u8]> {
         let absorbing = position.absorbing.iter().map(|&id| self.wild[id as usize].id);
         let nodes = position.plain.iter().copied().chain(absorbing);
-        nodes.flat_map(|id| &self.atlas().branches[id as usize]).map(|branch| self.text(branch.0))
+        nodes.flat_map(|id| &self.search_tables().branches[id as usize]).map(|branch| self.text(branch.0))
     }
 
     /// Whether any other word leads on too.
@@ -86,7 +86,7 @@ impl Trie {
     }
 
     pub(in crate::matcher) fn has_word(&self, text: &[u8]) -> bool {
-        self.atlas().alphabet.binary_search_by_key(&text, |&word| self.text(word)).is_ok()
+        self.search_tables().alphabet.binary_search_by_key(&text, |&word| self.text(word)).is_ok()
     }
 
     /// A key that one of the patterns matches, with `x` for each wildcard.
@@ -99,8 +99,8 @@ impl Trie {
             }
             let wildcard = [at.one, at.many].into_iter().find(|&child| child != ROOT);
             let literal = || {
-                let &(word, child) = self.atlas().branches[at.id as usize].first()?;
-                Some((self.text(word), &self.atlas().nodes[child as usize]))
+                let &(word, child) = self.search_tables().branches[at.id as usize].first()?;
+                Some((self.text(word), &self.search_tables().nodes[child as usize]))
             };
             let (word, child) =
                 wildcard.map(|child| (&b"x"[..], &self.wild[child as usize])).or_else(literal)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{
-    Binding, Exchange, Exchanges, Index, NameId, NameNeeds, OwnExchanges, Route, RouteId, Router, Target,
+    Binding, Exchange, Exchanges, Index, NameId, NameNeeds, NextHop, OwnExchanges, Route, RouteId, Router,
 };
 use crate::config::schema::{self, ExchangeKind, Named, Rules, Text};
 use crate::config::{Problems, Spanned, did_you_mean};
@@ -30,8 +30,8 @@ pub struct Compiler<'a> {
 struct Scope<'a> {
     /// The tenant whose section it is.
     owner: Option<(Arc<str>, &'a schema::Tenant)>,
-    /// Whether a tenant with a secret can use it.
-    lends_logins: bool,
+    /// Whether a tenant with a secret can use it. Each upstream that it names then needs a login of keyway's own.
+    needs_own_login: bool,
     needs: NameNeeds,
     problems: &'a mut Problems,
 }
@@ -47,10 +47,10 @@ impl<'a> Compiler<'a> {
             rule_spans: Vec::new(),
             route_ids: HashMap::default(),
         };
-        let lends_logins = rules.tenants.values().any(|tenant| tenant.secret.is_some());
+        let needs_own_login = rules.tenants.values().any(|tenant| tenant.secret.is_some());
         let OwnExchanges { mut section, needs } = compiler.section(
             &rules.exchanges,
-            Scope { owner: None, lends_logins, needs: NameNeeds::default(), problems },
+            Scope { owner: None, needs_own_login, needs: NameNeeds::default(), problems },
         );
         let names = 0..compiler.exchanges.names.len() as NameId;
         compiler.exchanges.shared = names.map(|name| section.remove(&name).map(Box::new)).collect();
@@ -64,10 +64,15 @@ impl<'a> Compiler<'a> {
         tenant: &schema::Tenant,
         problems: &mut Problems,
     ) -> OwnExchanges {
-        let lends_logins = tenant.secret.is_some();
+        let needs_own_login = tenant.secret.is_some();
         self.section(
             &tenant.exchanges,
-            Scope { owner: Some((name.into(), tenant)), lends_logins, needs: NameNeeds::default(), problems },
+            Scope {
+                owner: Some((name.into(), tenant)),
+                needs_own_login,
+                needs: NameNeeds::default(),
+                problems,
+            },
         )
     }
 
@@ -163,7 +168,7 @@ impl<'a> Compiler<'a> {
                     "a message reaches a local exchange unchanged, so it has no `key` or `upstream`";
                 to.key.iter().chain(&to.upstream).for_each(|field| scope.problems.add(field, UNCHANGED));
                 return Some(Binding {
-                    to: Target::Local(self.reference(name, true, scope)),
+                    to: NextHop::Local(self.reference(name, true, scope)),
                     is_optional: binding.optional,
                 });
             }
@@ -176,15 +181,15 @@ impl<'a> Compiler<'a> {
         };
         let upstream = to.upstream.as_ref().and_then(|name| {
             let id = self.upstreams.named(name, scope.problems)?;
-            if scope.lends_logins {
+            if scope.needs_own_login {
                 self.upstreams.require_login(id, name, scope.problems);
             }
             Some(id)
         });
-        Some(Binding { to: Target::Broker(upstream, self.route_id(route)), is_optional: binding.optional })
+        Some(Binding { to: NextHop::Broker(upstream, self.route_id(route)), is_optional: binding.optional })
     }
 
-    /// The name must mean something to every tenant that can follow the reference.
+    /// Every tenant that can follow the reference must have an exchange of that name.
     fn reference(&mut self, name: &Text, must_be_local: bool, scope: &mut Scope<'_>) -> NameId {
         let fits = |sections: &Named<schema::Exchange>| {
             sections

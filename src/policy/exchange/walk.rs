@@ -1,6 +1,6 @@
 //! Following bindings and alternates from exchange to exchange, as RabbitMQ does.
 
-use super::{Binding, Exchange, Exchanges, Index, NameId, RouteId, Router, Target, TenantView};
+use super::{Binding, Exchange, Exchanges, Index, NameId, NextHop, RouteId, Router, TenantView};
 use crate::key::split::Split;
 use crate::matcher;
 use crate::policy::{Copies, UpstreamId};
@@ -148,9 +148,9 @@ impl Routing {
     fn follow(&mut self, binding: Binding, came_optionally: bool, tenant: TenantView<'_>) {
         let is_optional = came_optionally || binding.is_optional;
         match binding.to {
-            Target::Local(name) if self.visited.contains(&name) => {}
-            Target::Local(name) => self.pending[usize::from(is_optional)].push(name),
-            Target::Broker(upstream, route) => {
+            NextHop::Local(name) if self.visited.contains(&name) => {}
+            NextHop::Local(name) => self.pending[usize::from(is_optional)].push(name),
+            NextHop::Broker(upstream, route) => {
                 self.reached.push(Reached { upstream: upstream.unwrap_or(tenant.home), route, is_optional });
             }
         }

@@ -1,6 +1,6 @@
 //! Proving that other patterns do the same, as `a` with `a.*.#` does for `a.#`.
 //!
-//! That no publish fares differently is not enough: grants also decide what a tenant may dead-letter, and
+//! It is not enough that every publish is treated alike: grants also decide what a tenant may dead-letter, and
 //! destinations decide whether clients can bind an exchange.
 
 use std::collections::{BTreeSet, HashMap};

@@ -32,7 +32,7 @@ impl<'a> Value<'a> {
         Self::Hidden(hasher.finish())
     }
 
-    /// Its start, since a whole tenant or exchange can have thousands of bindings.
+    /// Only the start of the value, since a whole tenant or exchange can have thousands of bindings.
     pub fn summary(&self) -> String {
         let text = self.to_string();
         match text.char_indices().nth(LONGEST_SUMMARY) {
@@ -41,7 +41,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Whether a table says as much without it.
+    /// Whether leaving it out of a table would mean the same.
     fn is_blank(&self) -> bool {
         match self {
             Self::Absent | Self::Flag(false) => true,

@@ -47,7 +47,7 @@ fn enforced_keys(exchange: &Exchange) -> Option<Trie> {
     Some(trie_of(contract.keys.as_ref()?.iter().map(|pattern| pattern.as_str())))
 }
 
-/// At least every key that it can make.
+/// A pattern that matches every key that the rename can make, and maybe more.
 fn new_keys(rename: &Rename) -> Trie {
     let words = rename.to.as_str().split('.').map(|word| if word.contains(['{', '}']) { "#" } else { word });
     trie_of([Vec::from_iter(words).join(".")])

@@ -10,7 +10,7 @@ use crate::key::text;
 use crate::matcher::{Scratch, Search, Trie};
 use crate::policy::Decision;
 use crate::review::Rules;
-use crate::review::scope::{STRANGER, Scope, keys_of, normalizer_of, router_of, trie_of};
+use crate::review::scope::{Scope, UNNAMED_LOGIN, keys_of, normalizer_of, router_of, trie_of};
 
 const STEPS_PER_SEARCH: usize = 20_000;
 /// Shared among an exchange's bindings, in the search for a key that two of them match.
@@ -87,8 +87,9 @@ impl Reach {
     fn may_reach(&mut self, scope: &Scope<'_>, exchange: &Exchange, binding: &Spanned<Binding>) -> bool {
         // Under `"*"`, any word of the binding could be someone's name.
         let words = binding.get_ref().key.iter().flat_map(|key| key.as_str().split('.'));
-        let names = words
-            .filter(|word| scope.login == STRANGER && !scope.rules.config.rules.tenants.contains_key(*word));
+        let names = words.filter(|word| {
+            scope.login == UNNAMED_LOGIN && !scope.rules.config.rules.tenants.contains_key(*word)
+        });
         self.may_reach_as(scope, exchange, binding)
             || names.into_iter().any(|name| {
                 self.may_reach_as(&Scope::new(scope.rules, name, &scope.exchange), exchange, binding)

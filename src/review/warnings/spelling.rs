@@ -77,7 +77,7 @@ fn check_normal(pattern: &Text, normalizer: Normalizer, warnings: &mut Problems)
     }
 }
 
-/// Whether [`check`] has spoken of this key, or would but for a rename.
+/// Whether [`check`] warns of this key, or would if the exchange had no rename.
 pub fn is_unmatchable(key: &Text, normalizer: Normalizer) -> bool {
     *normalizer.apply(key.as_str().as_bytes()) != *key.as_str().as_bytes()
         || key.as_str().contains("{tenant}")

@@ -8,7 +8,7 @@ use crate::config::schema::{ExchangeKind, Grant, Tenant, Text};
 use crate::key::text;
 use crate::matcher::{Scratch, Search, Trie, find_key};
 use crate::review::Rules;
-use crate::review::scope::{STRANGER, filled, grant_tries, trie_of};
+use crate::review::scope::{UNNAMED_LOGIN, filled, grant_tries, trie_of};
 
 const STEPS_PER_PATTERN: usize = 2000;
 /// How many pairs of grants are looked at closely.
@@ -40,17 +40,17 @@ pub fn check(rules: &Rules, warnings: &mut Problems) {
     }
 }
 
-/// Every key pattern goes into one trie, so that each meets only those it has a key in common with.
+/// All key patterns go into one trie, so that only those with a key in common are compared.
 fn check_overlaps(rules: &Rules, warnings: &mut Problems) {
-    let second_stranger = rules.logins().any(|login| login == STRANGER).then_some("someone");
-    let logins = rules.logins().chain(second_stranger);
+    let second_unnamed = rules.logins().any(|login| login == UNNAMED_LOGIN).then_some("someone");
+    let logins = rules.logins().chain(second_unnamed);
     let grants: Vec<(&str, &Grant)> = logins
         .flat_map(|login| {
             rules.tenant(login).into_iter().flat_map(|it| &it.publish).map(move |it| (login, it))
         })
         .collect();
     let every_key = [Text::unplaced("#".into())];
-    // With the exchange in front, grants that have every key of their own exchange do not all meet.
+    // The exchange is put before the pattern, or every grant of `#` would be compared with every other.
     let patterns = grants.iter().zip(0..).flat_map(|((login, grant), number)| {
         let joined =
             move |pattern| [&filled(&grant.exchange, login)[..], b".\0.", &filled(pattern, login)].concat();

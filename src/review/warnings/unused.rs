@@ -47,7 +47,7 @@ fn check_exchange(rules: &Rules, name: &Text, exchange: &Exchange, warnings: &mu
     let rename = ("rename", !exchange.rename.is_empty());
     if exchange.internal {
         let why = "it applies to publishes straight to this exchange, which `internal` refuses";
-        // Beside a `broker_type`, it also says that the broker's exchange may delay.
+        // With a `broker_type`, `watch_returns = false` has an effect: it says that the broker's exchange may delay.
         let watch_returns =
             ("watch_returns", exchange.watch_returns == Some(false) && exchange.broker_type.is_none());
         warn(&[rename, ("contract", exchange.contract.is_some()), watch_returns], why);
@@ -110,7 +110,7 @@ fn check_contract(name: &Text, contract: &Contract, warnings: &mut Problems) {
 
 fn check_binding(kind: Option<ExchangeKind>, binding: &Binding, warnings: &mut Problems) {
     let Some(kind) = kind.filter(|kind| !kind.routes_by_key()) else { return };
-    // People write these two for "any key", and that is what they get.
+    // `""` and `#` are written to mean "any key", which is what happens, so they get no warning.
     if let Some(key) = binding.key.as_ref().filter(|key| !matches!(key.as_str(), "" | "#")) {
         warnings.add(key, format!("this has no effect: a {} exchange ignores a binding's key", kind.name()));
     }

@@ -13,44 +13,44 @@ use crate::policy::{Decision, Note, Reason, Refusal, Scratch};
 const NEAREST: usize = 3;
 
 /// Each step's name and what happened in it. The error says what is wrong with the question.
-pub fn tell(rules: &Rules, question: &Question) -> Result<Vec<(&'static str, String)>, String> {
+pub fn of_publish(rules: &Rules, question: &Question) -> Result<Vec<(&'static str, String)>, String> {
     let (caller, decision) = rules.snapshot.answer(question, &mut Scratch::default())?;
     let scope = Scope::new(rules, &caller.name, &question.exchange);
-    let mut story = Story { scope: &scope, decision: &decision, steps: Vec::new() };
-    story.step(
+    let mut steps = Steps { scope: &scope, decision: &decision, list: Vec::new() };
+    steps.step(
         "publish",
         format!(
             "{:?} to exchange {:?}, as tenant {:?}",
             question.routing_key, question.exchange, caller.name
         ),
     );
-    story.tell_key(question.routing_key.as_bytes());
-    if story.tell_checks() {
-        story.tell_routing();
+    steps.add_key(question.routing_key.as_bytes());
+    if steps.add_checks() {
+        steps.add_routing();
     }
     let explanation = rules.snapshot.describe(&decision);
-    explanation.deliveries.iter().for_each(|delivery| story.step("deliver", delivery.to_string()));
+    explanation.deliveries.iter().for_each(|delivery| steps.step("deliver", delivery.to_string()));
     let reason = explanation.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-    story.step("outcome", format!("{}{reason}", explanation.outcome.name()));
-    Ok(story.steps)
+    steps.step("outcome", format!("{}{reason}", explanation.outcome.name()));
+    Ok(steps.list)
 }
 
-struct Story<'a> {
+struct Steps<'a> {
     scope: &'a Scope<'a>,
     decision: &'a Decision,
-    steps: Vec<(&'static str, String)>,
+    list: Vec<(&'static str, String)>,
 }
 
-impl Story<'_> {
+impl Steps<'_> {
     fn step(&mut self, name: &'static str, what: String) {
-        self.steps.push((name, what));
+        self.list.push((name, what));
     }
 
     fn line(&self, span: Range<usize>) -> String {
         format!("(line {})", self.scope.rules.config.line_of(span.start))
     }
 
-    fn tell_key(&mut self, published: &[u8]) {
+    fn add_key(&mut self, published: &[u8]) {
         if self.scope.entry.is_some_and(|entry| !entry.normalize.is_empty()) {
             let normal = normalizer_of(self.scope.entry).apply(published);
             self.step(
@@ -78,8 +78,8 @@ impl Story<'_> {
             .collect()
     }
 
-    /// False if it ends there.
-    fn tell_checks(&mut self) -> bool {
+    /// False if a check refuses the publish.
+    fn add_checks(&mut self) -> bool {
         let decision = self.decision;
         let verdict = |reason: Reason| {
             let reported = decision.notes.iter().find_map(|note| match note {
@@ -132,7 +132,7 @@ impl Story<'_> {
             && key::is_reply_address(&self.decision.key)
     }
 
-    fn tell_routing(&mut self) {
+    fn add_routing(&mut self) {
         if self.scope.entry.is_none_or(|entry| entry.kind.is_none()) {
             return self.step("route", "relayed: the home broker routes it".into());
         }
