@@ -23,3 +23,9 @@ fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 fn json_tree(text: &[u8]) -> Option<Json> {
     serde_json::from_slice(text).ok().filter(|_| memchr::memmem::find(text, b"serde_json").is_none())
 }
+
+fn written(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut out = Vec::new();
+    write(&mut out);
+    out
+}

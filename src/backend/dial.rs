@@ -13,7 +13,7 @@ use amq_protocol::types::{FieldTable, LongString};
 use super::{Backends, ProbeSignal};
 use crate::config::{Endpoint, Upstream};
 use crate::net::Socket;
-use crate::wire::handshake::{Login, own_properties};
+use crate::wire::handshake::{Login, Tuning, own_properties};
 use crate::wire::method::{Close, Code};
 use handshake::StepError;
 use nodes::Nodes;
@@ -37,20 +37,6 @@ pub enum DialError {
     Full(Close),
     #[error("{0}")]
     Unreachable(String),
-}
-
-/// What a connection's owner chooses once the broker has offered its limits.
-#[derive(Clone, PartialEq)]
-pub struct Tuning {
-    pub channel_max: u16,
-    pub frame_max: u32,
-    pub vhost: String,
-}
-
-impl Tuning {
-    pub fn as_offered(offer: &Tune, vhost: &str) -> Self {
-        Self { channel_max: offer.channel_max, frame_max: offer.frame_max, vhost: vhost.into() }
-    }
 }
 
 pub struct Dial<'a> {

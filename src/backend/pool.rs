@@ -12,13 +12,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::dial::Tuning;
 use super::{LOGIN_LIFETIME, ProbeSignal};
 use crate::config::{Endpoint, Upstream};
 use crate::net::{Beat, Socket};
 use crate::panics::restarting;
 use crate::wire::frame::HEARTBEAT;
-use crate::wire::handshake::Login;
+use crate::wire::handshake::{Login, Tuning};
 use crate::wire::method::{Close, Code};
 
 const SWEEP: Duration = Duration::from_millis(250);
@@ -147,5 +146,6 @@ fn is_quiet(socket: &mut Socket) -> bool {
     while socket.input.pending().starts_with(HEARTBEAT) {
         socket.input.consume(HEARTBEAT.len());
     }
-    is_open && socket.input.pending().is_empty()
+    // A read can end inside a heartbeat.
+    is_open && HEARTBEAT.starts_with(socket.input.pending())
 }

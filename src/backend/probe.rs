@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::dial::{self, Dial, DialError, Greeted, Tuning};
+use super::dial::{self, Dial, DialError, Greeted};
 use super::{Backends, ProbeSignal};
 use crate::config::Upstream;
 use crate::net::{Beat, Socket, every};
 use crate::panics::restarting;
-use crate::wire::handshake::Login;
+use crate::wire::handshake::{Login, Tuning};
 use crate::wire::method::{Close, Code};
 
 const RETRY: Duration = Duration::from_secs(1);

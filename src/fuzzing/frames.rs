@@ -4,7 +4,7 @@ use amq_protocol::frame::{AMQPFrame, parse_frame};
 use amq_protocol::protocol::{AMQPClass, basic, channel, connection, exchange, queue};
 use amq_protocol::types::{FieldTable, ShortString};
 
-use super::{pieces, tables};
+use super::{pieces, tables, written};
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::address::Address;
 use crate::wire::command::Command;
@@ -36,12 +36,6 @@ fn split_all<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Vec<Vec<u8>>, Optio
         }
     }
     (frames, None)
-}
-
-pub(super) fn written(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    let mut out = Vec::new();
-    write(&mut out);
-    out
 }
 
 /// The frame that `bytes` must start with.

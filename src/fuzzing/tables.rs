@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use amq_protocol::types::parsing::parse_field_table;
 use amq_protocol::types::{AMQPValue, FieldTable};
 
-use super::frames::written;
-use super::json_tree;
+use super::{json_tree, written};
 use crate::wire::json::{OwnedTable, from_table};
 use crate::wire::table::{self, Table, Value};
 

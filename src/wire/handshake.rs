@@ -126,3 +126,17 @@ pub fn add_capability(properties: &mut FieldTable, name: &str) {
     capabilities.insert(name.into(), AMQPValue::Boolean(true));
     properties.insert("capabilities".into(), AMQPValue::FieldTable(capabilities));
 }
+
+/// What a connection's owner chooses once the broker has offered its limits.
+#[derive(Clone, PartialEq)]
+pub struct Tuning {
+    pub channel_max: u16,
+    pub frame_max: u32,
+    pub vhost: String,
+}
+
+impl Tuning {
+    pub fn as_offered(offer: &Tune, vhost: &str) -> Self {
+        Self { channel_max: offer.channel_max, frame_max: offer.frame_max, vhost: vhost.into() }
+    }
+}

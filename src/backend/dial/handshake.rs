@@ -8,12 +8,12 @@ use amq_protocol::protocol::connection::{AMQPMethod, Open, Tune, TuneOk};
 use amq_protocol::types::{FieldTable, ShortString};
 use tokio::time::{Instant, timeout};
 
-use super::{DialError, Tuning};
+use super::DialError;
 use crate::backend::CloseKind;
 use crate::config::Endpoint;
 use crate::net::{HandshakeError, Peer, Socket};
 use crate::wire::frame::{MAX_FRAME_MAX, MIN_FRAME_MAX, PROTOCOL_HEADER};
-use crate::wire::handshake::{self, Login};
+use crate::wire::handshake::{self, Login, Tuning};
 use crate::wire::method::{Close, Code, MethodId};
 
 /// RabbitMQ turns some things down by hanging up after three seconds of silence.

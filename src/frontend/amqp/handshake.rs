@@ -12,11 +12,11 @@ use super::connection::Connection;
 use super::drain::successor;
 use crate::auth::Principal;
 use crate::backend::Failure;
-use crate::backend::dial::{Dial, DialError, Opened, Tuning};
+use crate::backend::dial::{Dial, DialError, Opened};
 use crate::backend::pool::{HomeInfo, PoolKey};
 use crate::net::{HandshakeError, Socket, accept};
 use crate::state::AppState;
-use crate::wire::handshake::{self, Login};
+use crate::wire::handshake::{self, Login, Tuning};
 use crate::wire::method::{Close, Code, MethodId};
 
 /// For each of the client's two turns. Time spent on the broker does not count.
