@@ -81,11 +81,12 @@ impl UnroutableAt {
     }
 }
 
-/// How a publish came to reach no queue.
+/// How a publish came to reach no queue, or would have under `enforce`.
 #[derive(Debug, Clone, Copy)]
 enum MissCause {
     Unroutable(UnroutableAt),
     Refused(Reason),
+    Reported(Reason),
 }
 
 impl MissCause {
@@ -99,6 +100,10 @@ impl MissCause {
             Self::Refused(reason) => {
                 add(Counter::Refused, &[reason.name().as_bytes(), b"enforce"]);
                 Miss::Refused
+            }
+            Self::Reported(reason) => {
+                add(Counter::Refused, &[reason.name().as_bytes(), b"report"]);
+                Miss::Reported
             }
         };
         add(Counter::Misses, &[shape, miss.name().as_bytes()]);
@@ -216,6 +221,10 @@ impl Metrics {
 
     pub fn count_refusal(&self, handle: MetricHandle, reason: Reason, key: &[u8]) {
         self.count_miss(handle, MissCause::Refused(reason), key);
+    }
+
+    pub fn count_reported(&self, handle: MetricHandle, reason: Reason, key: &[u8]) {
+        self.count_miss(handle, MissCause::Reported(reason), key);
     }
 
     pub fn count_returned(&self, handle: MetricHandle, key: &[u8]) {

@@ -68,14 +68,16 @@ impl Pipeline {
         let mut refuse =
             |refusal| Box::new(Stop::Refusal(decided.count_refused(principal, metrics, refusal)));
 
-        planner.authorize().map_err(&mut refuse)?;
+        let newer = request.via.successor().map(|next| next.decide(request.address, header));
+        planner.authorize(newer.as_deref()).map_err(&mut refuse)?;
         let way = planner.way();
         self.find_room(&planner, way, limits).map_err(|stop| stop.map_refusal(&mut refuse))?;
         let (plan, on_return) =
             planner.plan(way, fingerprint, rewriter, &self.budget, &self.probes).map_err(&mut refuse)?;
         self.take_rate(&planner, limits).map_err(|stop| stop.map_refusal(&mut refuse))?;
 
-        let merge = Merge::new(plan.awaited(), decided.count_admitted(principal, metrics), on_return);
+        let handle = decided.count_admitted(principal, metrics, newer.as_deref());
+        let merge = Merge::new(plan.awaited(), handle, on_return);
         Ok(Admitted { plan, merge, body_size: header.body_size, decision: planner.decision })
     }
 

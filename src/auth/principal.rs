@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::token::Token;
 use crate::backend::link::LinkKey;
 use crate::config::Upstream;
-use crate::policy::{Caller, Decision, Refusal, Scratch, Snapshot, UnusableName, UpstreamId};
+use crate::policy::{Caller, Decision, Scratch, Snapshot, UnusableName, UpstreamId};
 use crate::wire::address::Address;
 use crate::wire::content::ContentHeader;
 use crate::wire::handshake::Login;
@@ -86,6 +86,12 @@ impl Principal {
         Self::admit(snapshot, self.login.clone(), self.peer)?.in_vhost(self.vhost.clone())
     }
 
+    /// For a client whose login `snapshot` turns away: the grants that its tenant has there, if it is still named.
+    pub fn revoked_under(&self, snapshot: Arc<Snapshot>) -> Option<Self> {
+        let caller = snapshot.caller(&self.caller.name).ok()?.filter(|it| snapshot.has_tenant(&it.name))?;
+        Some(Self::new(snapshot, caller, self.login.clone(), self.peer))
+    }
+
     pub fn with_password(&self, password: &[u8]) -> Result<Self, LoginError> {
         let login = Login::new(self.login.user.as_bytes(), password).map_err(|_| LoginError::Unknown)?;
         let next = Self::admit(self.snapshot.clone(), login, self.peer)?;
@@ -101,12 +107,12 @@ impl Principal {
         self.caller.secret.is_some()
     }
 
-    /// For a publish that other rules have decided and counted.
+    /// For a publish that other rules have decided on. It goes past the decision cache, and counts nothing.
     #[cold]
-    pub fn refusal_of(&self, address: Address<'_>, header: &ContentHeader<'_>) -> Option<Box<Refusal>> {
-        let mut decision = Decision::default();
+    pub fn decide(&self, address: Address<'_>, header: &ContentHeader<'_>) -> Box<Decision> {
+        let mut decision = Box::default();
         self.snapshot.decide(&self.caller, address, header, &mut Scratch::default(), &mut decision);
-        decision.refusal
+        decision
     }
 
     /// Whether the brokers get the login of a client on another host.

@@ -4,7 +4,8 @@ use amq_protocol::frame::{AMQPFrame, parse_frame};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value as Json, json};
 
-use super::frames::{compare_properties, written};
+use super::frames::compare_properties;
+use super::written;
 use super::{json_tree, pieces};
 use crate::frontend::http::batch::lines::{Lines, TooLong};
 use crate::frontend::http::batch::parse::{Parsed, parse_line};

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::frames::written;
+use super::written;
 use super::{batch, connection, frames, tables};
 use crate::testing::header_with;
 use crate::wire::address::Address;

@@ -6,7 +6,6 @@ use smallvec::SmallVec;
 use super::family::{Shard, Slot, View};
 use super::labels::Labels;
 use super::positions::{self, FoldedView};
-use super::report::Miss;
 use super::specs::Counter;
 use super::{MetricHandle, Metrics, MissCause, Protocol, UnroutableAt};
 use crate::key::{self, shape};
@@ -200,12 +199,14 @@ fn other_counters(decision: &Decision, shape: &[u8], mut add: impl FnMut(When, C
     for note in &decision.notes {
         match note {
             Note::Renamed(rule) => on_arrival(Counter::Renamed, &[rule.as_bytes()]),
+            // It is one miss, however many rules report it.
+            Note::Reported(refusal)
+                if decision.refusal.is_none() && decision.reported().next() == Some(refusal) =>
+            {
+                MissCause::Reported(refusal.reason()).counters(shape, &mut on_arrival)
+            }
             Note::Reported(refusal) => {
-                on_arrival(Counter::Refused, &[refusal.reason().name().as_bytes(), b"report"]);
-                // Once for a publish, however many rules report it.
-                if decision.refusal.is_none() && decision.reported().next() == Some(refusal) {
-                    on_arrival(Counter::Misses, &[shape, Miss::Reported.name().as_bytes()]);
-                }
+                on_arrival(Counter::Refused, &[refusal.reason().name().as_bytes(), b"report"])
             }
             Note::Alternate => {
                 MissCause::Unroutable(UnroutableAt::Alternate).counters(shape, &mut on_arrival)

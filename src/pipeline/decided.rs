@@ -6,7 +6,7 @@ use crate::key;
 use crate::metrics::tap::TapEvent;
 use crate::metrics::{MetricHandle, Metrics, Recorder, Series};
 use crate::policy::explain::Outcome;
-use crate::policy::{Decision, Refusal};
+use crate::policy::{Decision, Reason, Refusal};
 use crate::wire::address::Address;
 
 pub struct Decided<'a> {
@@ -20,10 +20,23 @@ pub struct Decided<'a> {
 }
 
 impl Decided<'_> {
-    /// Gives the handle for counting what the brokers do with it.
+    /// Gives the handle for counting what the brokers do with it. `newer` is the decision of the client's successor.
     #[inline(always)]
-    pub fn count_admitted(&mut self, principal: &Principal, metrics: &Metrics) -> MetricHandle {
+    pub fn count_admitted(
+        &mut self,
+        principal: &Principal,
+        metrics: &Metrics,
+        newer: Option<&Decision>,
+    ) -> MetricHandle {
         let (handle, decision) = (self.count_publish(metrics), self.decision);
+        if let Some(newer) = newer {
+            let is_new = |reason: &Reason| decision.reported().all(|old| old.reason() != *reason);
+            newer
+                .reported()
+                .map(Refusal::reason)
+                .find(is_new)
+                .inspect(|&it| metrics.count_reported(handle, it, &newer.key));
+        }
         if !decision.used.is_empty() {
             self.recorder.count_rule_uses(metrics, principal.snapshot.generation, &decision.used);
         }

@@ -52,8 +52,9 @@ impl Way<'_> {
 }
 
 impl<'a> Planner<'a, '_> {
+    /// `newer` is the decision of the client's successor, if it has one.
     #[inline(always)]
-    pub fn authorize(&self) -> Result<(), Box<Refusal>> {
+    pub fn authorize(&self, newer: Option<&Decision>) -> Result<(), Box<Refusal>> {
         let Self { principal, header, .. } = *self;
         let limit = match self.request.via {
             Via::Amqp { .. } => principal.snapshot.limits.max_message_bytes.get(),
@@ -79,12 +80,7 @@ impl<'a> Planner<'a, '_> {
             }
             .into());
         }
-        match self.request.via {
-            Via::Amqp { successor: Some(next), .. } => {
-                next.refusal_of(self.request.address, header).map_or(Ok(()), Err)
-            }
-            _ => Ok(()),
-        }
+        newer.and_then(|it| it.refusal.clone()).map_or(Ok(()), Err)
     }
 
     #[inline(always)]

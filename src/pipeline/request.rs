@@ -20,7 +20,7 @@ pub enum Via<'a> {
     Amqp {
         mandatory: bool,
         channel: ClientChannel,
-        /// The client under newer rules, which give it another home. They must allow the publish too.
+        /// The client under newer rules, which are closing its connection. They must allow the publish too.
         successor: Option<&'a Principal>,
     },
     Http {
@@ -45,7 +45,12 @@ pub struct Waivers {
     pub rate: bool,
 }
 
-impl Via<'_> {
+impl<'a> Via<'a> {
+    #[inline(always)]
+    pub fn successor(self) -> Option<&'a Principal> {
+        if let Self::Amqp { successor, .. } = self { successor } else { None }
+    }
+
     #[inline(always)]
     pub fn protocol(self) -> Protocol {
         match self {

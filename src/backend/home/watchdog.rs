@@ -41,7 +41,10 @@ pub enum Departure {
 pub enum Remedy {
     /// A revoked consumer cannot be cancelled, because its channel is in the middle of a message.
     CloseConnection,
-    CutConnection,
+    /// Reset the home connection, because the client is gone.
+    CutOverDeath,
+    /// The same, because a consumer has lost its grant.
+    CutOverGrant,
 }
 
 impl Watchdog {
@@ -80,7 +83,7 @@ impl Watchdog {
         {
             let is_stuck = how == Departure::Died && (is_blocked || now - progress >= STALL);
             if now - since >= GRACE && (has_lost_delivery || is_stuck) {
-                return Some(Remedy::CutConnection);
+                return Some(Remedy::CutOverDeath);
             }
         }
         // Deliveries that need an ack are kept from the client, and go back when the channel closes.
@@ -89,7 +92,7 @@ impl Watchdog {
         let is_caught_up = self.reviewed.is_some_and(|unread| now - unread >= GRACE);
         let is_unstoppable = is_blocked || (has_lost_delivery && is_caught_up && !is_withheld);
         if is_no_ack && is_unstoppable && is_late {
-            return Some(Remedy::CutConnection);
+            return Some(Remedy::CutOverGrant);
         }
         (is_withheld && (is_no_ack || is_late)).then_some(Remedy::CloseConnection)
     }

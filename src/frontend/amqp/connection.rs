@@ -247,9 +247,16 @@ impl Connection {
         if self.has_broker() {
             self.report_lost_home(cause);
             self.context.home.lose();
-            let text = format!("lost upstream '{}': {cause}", self.context.principal.home().name);
-            self.abandon_home().set_error(Close::new(Code::CONNECTION_FORCED, text));
+            let error = self.lost_home_error(cause);
+            self.abandon_home().set_error(error);
         }
+    }
+
+    fn lost_home_error(&self, cause: &str) -> Close {
+        Close::new(
+            Code::CONNECTION_FORCED,
+            format!("lost upstream '{}': {cause}", self.context.principal.home().name),
+        )
     }
 
     fn report_lost_home(&self, cause: &str) {
@@ -294,9 +301,7 @@ impl Connection {
     #[inline]
     pub fn catch_up(&mut self, now: Instant, rules: &Arc<Snapshot>) {
         self.set_time(now);
-        if std::mem::replace(&mut self.generation, rules.generation) != rules.generation
-            && self.context.access != Access::OnlyPublishing
-        {
+        if std::mem::replace(&mut self.generation, rules.generation) != rules.generation {
             self.handle_reload(rules);
         }
     }
@@ -306,15 +311,21 @@ impl Connection {
         let now = self.context.now;
         self.watchdog.note_reload(now);
         match successor(&self.context.principal, rules, self.context.home.endpoint()) {
+            // A revoked connection stays so, whatever later rules say of its login.
+            _ if self.context.access == Access::OnlyPublishing => {}
             Ok(principal) => {
                 self.context.home.adopt(principal.home(), &self.context.app.backends);
                 (self.context.principal, self.context.successor) = (principal.into(), None);
             }
             Err(cause @ Cause::Revoked(_)) => {
                 self.channels.touch_all(|channel| _ = channel.home.consumers.review(now, |_| Err(())));
-                return self.drain(cause);
+                self.drain(cause);
             }
             Err(cause) => self.drain(cause),
+        }
+        if self.context.access == Access::OnlyPublishing {
+            let Some(grants) = self.context.principal.revoked_under(rules.clone()) else { return };
+            self.context.successor = Some(grants.into());
         }
         let (mut scratch, mut error) = (Scratch::default(), None);
         self.channels
@@ -353,22 +364,26 @@ impl Connection {
                 "the rules have changed: a queue that it consumes from is not granted",
             )
         };
-        match remedy {
-            None => {}
-            Some(Remedy::CloseConnection) => self.drain(Cause::Revoked(revoked())),
-            Some(Remedy::CutConnection) => {
-                let tenant = &self.context.principal.caller.name;
-                tracing::warn!(
-                    tenant,
-                    "home connection cut to end its consumers; what the broker has not read is lost"
-                );
-                let error =
-                    if let State::Draining(drain) = &self.state { drain.reason.clone() } else { revoked() };
-                self.context.home.lose();
-                self.abandon_home().set_error(error);
+        let error = match (remedy, &self.state) {
+            (None, _) => return false,
+            (Some(Remedy::CloseConnection), _) => {
+                self.drain(Cause::Revoked(revoked()));
+                return false;
             }
-        }
-        remedy == Some(Remedy::CutConnection)
+            (Some(_), State::Draining(drain)) => drain.reason.clone(),
+            (Some(Remedy::CutOverGrant), _) => revoked(),
+            (Some(Remedy::CutOverDeath), _) => {
+                self.lost_home_error("it was cut to end this client's consumers")
+            }
+        };
+        let tenant = &self.context.principal.caller.name;
+        tracing::warn!(
+            tenant,
+            "home connection cut to end its consumers; what the broker has not read is lost"
+        );
+        self.context.home.lose();
+        self.abandon_home().set_error(error);
+        true
     }
 
     /// Closes a client that is not at fault. A close that is under way goes on.

@@ -25,7 +25,7 @@ pub struct Context {
     pub app: Arc<AppState>,
     /// Shared with messages that were admitted before a reload and are still arriving.
     pub principal: Arc<Principal>,
-    /// The client under rules that give it another home. While it is drained, they decide what it may do.
+    /// The client under rules that give it another home or revoke its login. While it is drained, they say what it may do.
     pub successor: Option<Arc<Principal>>,
     pub access: Access,
     /// Whether keyway may have cancelled its consumers ahead of frames that it wrote earlier, and it hears no more.

@@ -259,7 +259,7 @@ impl PublishReader {
         else {
             return Ok(());
         };
-        let Some(refusal) = rights.refusal_of(publish.address, &header) else { return Ok(()) };
+        let Some(refusal) = rights.decide(publish.address, &header).refusal else { return Ok(()) };
         if sink == Sink::Broker {
             self.state = ClientFrameState::Cut;
         }
