@@ -164,7 +164,8 @@ impl Client {
 
     /// Reads and answers. Gives the time at which it has something to do by itself.
     pub fn poll(&mut self, history: &mut History, now: Millis) -> Millis {
-        if self.state != State::Open {
+        // It beats until its close is answered. RabbitMQ too would drop it otherwise.
+        if self.is_over() || history.clients[self.record].death.is_some() {
             self.next_beat = NEVER;
         } else if now >= self.next_beat {
             self.socket.write(HEARTBEAT, now);
