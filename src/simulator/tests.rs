@@ -1,6 +1,6 @@
 //! Runs many seeds. `scripts/simulate` sets the variables that choose them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,7 @@ const USUAL_SEEDS: u64 = 1000;
 const SEEDS_SHOWN: usize = 8;
 
 const PARTS: &str = "ack, nack, commit, rollback, return, return from a link, link, resend, HTTP single, HTTP batch, \
-    HTTP 200, HTTP unroutable, HTTP 401, HTTP 429,  HTTP 503, HTTP 504, withheld message, pause for a rate, full budget, \
+    HTTP 200, HTTP unroutable, HTTP 401, HTTP 429, HTTP 503, HTTP 504, withheld message, pause for a rate, full budget, \
     publish after keyway's close, delivery, get, close-ok, channel error, drain, move, changed secret, \
     revoked password, lost home, dead consumer, withdrawn consumer, reported refusal, update-secret, \
     warm connection, blocked connection, connection limit, closes that cross at a broker, \
@@ -63,7 +63,9 @@ impl Totals {
                 "\nSeed {first} breaks {text}\n  {count} like it: {shown:?}\n  Replay: scripts/simulate --seed {first}\n"
             )
         };
-        self.failures.values().map(describe).collect()
+        let failed: BTreeSet<_> = self.failures.values().flat_map(BTreeMap::keys).collect();
+        let kinds: String = self.failures.values().map(describe).collect();
+        format!("{} of {} seeds break a promise.\n{kinds}", failed.len(), self.runs)
     }
 }
 

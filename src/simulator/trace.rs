@@ -7,7 +7,7 @@ use std::sync::Once;
 use super::clock;
 
 thread_local! {
-static DETAIL: Cell<Detail> = const { Cell::new(Detail::Nothing) };
+    static DETAIL: Cell<Detail> = const { Cell::new(Detail::Nothing) };
     static LINES: RefCell<Option<String>> = const { RefCell::new(None) };
     static PANICS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
 }
