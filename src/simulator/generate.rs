@@ -1,5 +1,6 @@
 //! Makes a scenario from choices. Each has only some kinds of step, so that many are calm enough for the strict checks.
 
+mod collisions;
 mod messages;
 mod noise;
 
@@ -10,6 +11,7 @@ use super::scenario::{
     Action, CHANNELS, Death, Fault, Habits, Mode, Request, Scenario, Service, Setup, Step,
 };
 use super::socket::Path;
+use collisions::COLLISIONS;
 use messages::Messages;
 use noise::noise;
 
@@ -82,7 +84,8 @@ pub fn scenario(mut choices: Choices<'_>) -> Scenario {
     let chosen = KINDS.into_iter().filter(|kind| choices.percent(kind.1));
     let kinds: Vec<_> = chosen.flat_map(|(kind, _, weight)| vec![kind; weight]).collect();
     let has_tiny_windows = choices.percent(12);
-    let setup = setup(has_tiny_windows, &mut choices);
+    let mut setup = setup(has_tiny_windows, &mut choices);
+    let collision = choices.percent(35).then(|| choices.pick(&COLLISIONS)(&mut setup, &mut choices));
     let waits: &[Millis] = match choices.below(10) {
         // A password outlives its revocation by ten seconds.
         _ if kinds.contains(&Kind::RevokePassword) => &[0, 5, 900, 2500, 4000],
@@ -113,7 +116,10 @@ pub fn scenario(mut choices: Choices<'_>) -> Scenario {
         generator.add(kind);
         generator.steps[first].0 = generator.choices.pick(waits) + std::mem::take(&mut extra_wait);
     }
-    Scenario { setup, steps: generator.steps }
+    let Generator { mut steps, mut choices, .. } = generator;
+    let place = choices.below(steps.len().min(255) + 1);
+    steps.splice(place..place, collision.into_iter().flatten());
+    Scenario { setup, steps }
 }
 
 fn setup(has_tiny_windows: bool, choices: &mut Choices<'_>) -> Setup {
