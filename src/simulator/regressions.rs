@@ -224,3 +224,29 @@ fn a_revoked_password_ends_on_a_link_that_is_kept_busy() {
     let script = script(Tenant::Bob, Mode::Plain).step(post()).wait(CONNECTING).step(Step::RevokePassword);
     (0..14).fold(script, |script, _| script.step(post()).wait(900)).reaches(&["HTTP 200", "HTTP 401"]);
 }
+
+#[test]
+#[ignore = "keyway gives the return to the first message"]
+fn in_a_transaction_a_return_is_not_lost_to_a_look_alike_with_several_copies() {
+    let lost = message("local", "acme.home");
+    let routed = with_copy(&lost, "BCC", "acme.kept.inbox");
+    script(Tenant::Acme, Mode::Transaction).mandatory(routed).mandatory(lost).reaches(&[]);
+}
+
+#[test]
+#[ignore = "keyway keeps the old grants for a connection whose login is revoked"]
+fn a_grant_ends_at_once_for_a_connection_that_is_being_closed_over_its_secret() {
+    // The close waits for the confirm that the stall holds up.
+    let script = script(Tenant::Acme, Mode::Confirm).fault(MAIN, Fault::Stall(None, 200));
+    let script = script.publish("plain", "acme.kept").wait(20).step(Step::Reload(Change::Secret));
+    let script = script.step(Step::Reload(Change::PublishGrant)).publish("plain", "acme.red");
+    script.reaches(&["changed secret"]);
+}
+
+#[test]
+#[ignore = "keyway does not count what the new rules would refuse"]
+fn report_mode_counts_a_withdrawn_grant_for_a_connection_that_must_move() {
+    let script = script(Tenant::Trial, Mode::Plain).step(Step::Reload(Change::Home));
+    let script = script.step(Step::Reload(Change::PublishGrant)).wait(1).publish("plain", "trial.red");
+    script.reaches(&["move", "reported refusal"]);
+}
