@@ -94,6 +94,8 @@ impl Client {
         match (self.state, action) {
             (State::Over, _) => {}
             (_, Action::Die(Death::Reset)) => self.die(Death::Reset, cx),
+            // Silence would hold back the end of its stream, which the checks count on.
+            (_, Action::Die(Death::Silence)) if cx.history.clients[self.record].death.is_some() => {}
             (State::Handshake, action) => self.postponed.push_back((channel, action)),
             (_, Action::Die(death)) => self.die(death, cx),
             (State::Closing, _) => {}

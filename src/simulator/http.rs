@@ -72,7 +72,7 @@ impl Caller {
             match answered.last().and_then(|&id| history.publishes[id].answer) {
                 _ if rest.is_empty() => {}
                 // The last result of a batch that cannot go on stands for all later lines.
-                last @ Some((_, Answer::Status(503))) => {
+                last @ Some((_, Answer::Status(401 | 503))) => {
                     rest.iter().for_each(|&id| history.publishes[id].answer = last)
                 }
                 _ => history.clients[self.record].dropped_at = now,
