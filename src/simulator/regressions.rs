@@ -250,3 +250,19 @@ fn report_mode_counts_a_withdrawn_grant_for_a_connection_that_must_move() {
     let script = script.step(Step::Reload(Change::PublishGrant)).wait(1).publish("plain", "trial.red");
     script.reaches(&["move", "reported refusal"]);
 }
+
+#[test]
+#[ignore = "keyway tells it that the rules have changed"]
+fn a_dead_consumer_that_still_reads_hears_why_its_home_connection_was_cut() {
+    let script = script(Tenant::Bob, Mode::Plain).with(|it| it.rules.has_rates = true).consume();
+    let script = script.fault(MAIN, Fault::Alarm(3000));
+    let script = (0..10).fold(script, |script, _| script.publish("plain", "bob.kept"));
+    script.wait(50).act(0, Action::Die(Death::HalfClose)).reaches(&["dead consumer", "lost home"]);
+}
+
+#[test]
+#[ignore = "keyway takes the connection for lost, and probes the broker"]
+fn half_a_heartbeat_does_not_cost_a_warm_connection() {
+    let script = script(Tenant::Acme, Mode::Plain).act(0, Action::Close);
+    script.with(|it| (it.broker_paths[0].is_choppy, it.ends_idle) = (true, true)).reaches(&["idle"]);
+}

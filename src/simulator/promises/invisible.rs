@@ -75,6 +75,7 @@ fn connection_errors(history: &History, index: usize, time: Millis) -> Vec<u16> 
         (320, causes::dismissed_at(history, client) <= time),
         (320, causes::home_has_fault(history, index, time, is_cut)),
         (320, is_full && !is_open),
+        (320, client.death.is_some() && causes::has_lost_home(history, index)),
         (403, causes::revoked_at(history, index) <= time),
         (403, is_revoked && !is_open),
         (505, has_half_message && has_left),
