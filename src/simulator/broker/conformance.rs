@@ -1,15 +1,27 @@
 //! Holds the model against a real RabbitMQ: each conversation goes to both, and both must say the same.
 
+#[path = "../../../tests/support/node.rs"]
+#[expect(dead_code, reason = "the broker suite uses the rest")]
+mod node;
+
+/// What [`node`] needs of the broker suite's support.
+mod broker {
+    pub struct Broker(pub std::net::SocketAddr);
+}
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
 use amq_protocol::protocol::connection::AMQPMethod;
 use amq_protocol::types::{AMQPValue, FieldTable};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
 
 use super::Broker;
+use super::publishing::INTERCEPTED;
 use crate::simulator::clock;
 use crate::simulator::codec::{self, Command, Decoder, FRAME_MAX, Header, Message, amqp};
 use crate::simulator::history::History;
@@ -22,9 +34,8 @@ use crate::wire::handshake::Login;
 /// Sends bytes to a broker, and gives at least one byte of its answer if that is asked for.
 type Exchange = Box<dyn FnMut(&[u8], bool) -> Vec<u8>>;
 
-fn real() -> Exchange {
-    let addresses = std::env::var("KEYWAY_TEST_BROKERS").expect("this test needs brokers; run scripts/test");
-    let mut stream = TcpStream::connect(addresses.split(' ').next().unwrap()).unwrap();
+fn real(address: SocketAddr) -> Exchange {
+    let mut stream = TcpStream::connect(address).unwrap();
     stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     Box::new(move |bytes, reads| {
         stream.write_all(bytes).unwrap();
@@ -34,24 +45,25 @@ fn real() -> Exchange {
     })
 }
 
-fn model() -> Exchange {
+fn model(habits: Habits) -> Exchange {
     let (runtime, network) = (clock::start(), Network::new(Vec::new(), 0));
-    let (mut broker, mut history) = (Broker::new(0, Habits::default(), 0), History::default());
+    let (mut broker, mut history) = (Broker::new(0, habits, 0), History::default());
     let (socket, mut stream) =
         network.pair("test".into(), Path { latency: 0, window: 1 << 20, is_choppy: false });
     broker.accept(Dialed { node: 0, socket }, &mut history, 0);
     Box::new(move |bytes, reads| {
         runtime.block_on(async {
             stream.write_all(bytes).await.unwrap();
-            network.advance(0);
-            broker.poll(&mut history, 0);
-            network.advance(0);
             let mut answer = Vec::new();
-            if reads {
-                let read = tokio::time::timeout(Duration::from_secs(1), stream.read_buf(&mut answer));
-                read.await.expect("the model has more to say").unwrap();
+            for _ in 0..1000 {
+                network.advance(clock::now());
+                broker.poll(&mut history, clock::now());
+                network.advance(clock::now());
+                if !reads || timeout(Duration::from_millis(1), stream.read_buf(&mut answer)).await.is_ok() {
+                    return answer;
+                }
             }
-            answer
+            panic!("the model has no more to say");
         })
     })
 }
@@ -121,10 +133,18 @@ impl Talk {
     }
 
     fn hear(&mut self, count: usize) -> &mut Self {
-        let wanted = self.heard.len() + count;
-        while self.heard.len() < wanted {
+        for _ in 0..count {
+            let command = self.next_command();
+            self.heard.push(observation(command));
+        }
+        self
+    }
+
+    fn next_command(&mut self) -> Command {
+        loop {
             match self.decoder.next_frame().unwrap() {
-                Some(command) => self.heard.extend(command.map(observation)),
+                Some(Some(command)) => return command,
+                Some(None) => {}
                 None => {
                     let bytes = (self.exchange)(&[], true);
                     assert!(!bytes.is_empty(), "the broker hung up after {:#?}", self.heard);
@@ -132,7 +152,14 @@ impl Talk {
                 }
             }
         }
-        self
+    }
+
+    /// It rejects every message with the word `full` in its key.
+    fn bind_full_queue(&mut self) -> &mut Self {
+        let mut full = FieldTable::default();
+        full.insert("x-max-length".into(), AMQPValue::LongInt(0));
+        full.insert("x-overflow".into(), AMQPValue::LongString("reject-publish".into()));
+        self.bind_queue(&format!("{}.full", self.name), "#.full.#", full)
     }
 
     fn message(&self, key: &str) -> Message {
@@ -167,9 +194,13 @@ impl Talk {
     }
 }
 
-/// Whether a lone confirm is written as a range is left to chance.
-fn observation(command: Command) -> String {
-    command.to_string().replace(", multiple: true", "").replace(", multiple: false", "")
+/// Leaves out what is up to chance: the interceptors' values, and whether a lone confirm is written as a range.
+fn observation(mut command: Command) -> String {
+    let has_timestamp = command.message.as_ref().is_some_and(|message| message.timestamp.is_some());
+    let headers = command.message.iter_mut().flat_map(|message| &mut message.headers);
+    headers.filter(|it| INTERCEPTED.contains(&&*it.0)).for_each(|it| it.1 = Header::Text(String::new()));
+    let text = command.to_string().replace(", multiple: true", "").replace(", multiple: false", "");
+    format!("{text} has_timestamp={has_timestamp}")
 }
 
 fn returns_and_confirms(talk: &mut Talk) {
@@ -179,11 +210,41 @@ fn returns_and_confirms(talk: &mut Talk) {
         .hear(2)
         .publish("kept")
         .hear(1);
-    let mut full = FieldTable::default();
-    full.insert("x-max-length".into(), AMQPValue::LongInt(0));
-    full.insert("x-overflow".into(), AMQPValue::LongString("reject-publish".into()));
-    talk.bind_queue(&format!("{}.full", talk.name), "#.full.#", full).publish("kept.full").hear(1);
+    talk.bind_full_queue().publish("kept.full").hear(1);
     talk.get().get().get().get().ask(amqp!(Tx, tx::Select {}));
+}
+
+/// The order of confirms is up to chance. So this compares each tag's answer, and wants some ranged and reordered.
+fn bursts(talk: &mut Talk) {
+    talk.bind_full_queue().ask(amqp!(Confirm, confirm::Select { nowait: false }));
+    let keys = ["kept", "kept", "kept", "kept", "lost", "lost", "kept", "full"].repeat(8);
+    let (mut tags, mut answers, mut seen) = (1.., BTreeMap::new(), BTreeSet::new());
+    for _ in 0..20 {
+        let mut open = BTreeSet::new();
+        for (key, tag) in keys.iter().zip(&mut tags) {
+            talk.publish_message(Message { id: Some(tag), ..talk.message(key) });
+            open.insert(tag as u64);
+        }
+        while let Some(&oldest) = open.first() {
+            let Command { method, message, .. } = talk.next_command();
+            let (tag, multiple, answer) = match method {
+                amqp!(Basic, basic::Ack { delivery_tag, multiple }) => (delivery_tag, multiple, "ack"),
+                amqp!(Basic, basic::Nack { delivery_tag, multiple, .. }) => (delivery_tag, multiple, "nack"),
+                _ => {
+                    let tag = message.and_then(|it| it.id).expect("all else is a return") as u64;
+                    talk.heard.push(format!("{tag} returns, before its ack: {}", open.contains(&tag)));
+                    continue;
+                }
+            };
+            assert!(open.contains(&tag), "tag {tag} is confirmed, but is not open");
+            let covered = Vec::from_iter(open.extract_if(.., |&it| it == tag || (multiple && it < tag)));
+            seen.extend((covered.len() > 1).then_some("a range"));
+            seen.extend((covered[0] > oldest).then_some("out of order"));
+            answers.extend(covered.into_iter().map(|tag| (tag, answer)));
+        }
+    }
+    talk.heard.extend(answers.iter().map(|(tag, answer)| format!("{tag}: {answer}")));
+    assert_eq!(Vec::from_iter(seen), ["a range", "out of order"]);
 }
 
 fn headers(talk: &mut Talk) {
@@ -244,16 +305,30 @@ fn errors(talk: &mut Talk) {
     talk.hear(1).ask(amqp!(Channel, channel::Open {}));
 }
 
-#[test]
-fn the_model_broker_answers_as_rabbitmq_does() {
-    let conversations = [returns_and_confirms, headers, transactions, consumers, errors];
+fn compare(address: SocketAddr, has_interceptors: bool) {
+    let conversations = [returns_and_confirms, bursts, headers, transactions, consumers, errors];
     for (index, conversation) in conversations.into_iter().enumerate() {
-        let [real, model] = [real, model].map(|connect| {
-            let mut talk = Talk::open(connect(), &format!("model.{}.{index}", std::process::id()));
+        let brokers = [real(address), model(Habits { has_interceptors, slowest_confirm: 3 })];
+        let [real, model] = brokers.map(|broker| {
+            let mut talk = Talk::open(broker, &format!("model.{}.{index}", std::process::id()));
             conversation(&mut talk);
             talk.heard
         });
         assert!(real.len() > 8, "conversation {index} is too short");
         real.iter().zip(&model).for_each(|(real, model)| assert_eq!(model, real, "in conversation {index}"));
     }
+}
+
+#[test]
+fn the_model_broker_answers_as_rabbitmq_does() {
+    let addresses = std::env::var("KEYWAY_TEST_BROKERS").expect("this test needs brokers; run scripts/test");
+    compare(addresses.split(' ').next().unwrap().parse().unwrap(), false);
+}
+
+#[test]
+fn its_interceptors_add_what_rabbitmqs_do() {
+    let settings = "message_interceptors.incoming.set_header_timestamp.overwrite = true\n\
+                    message_interceptors.incoming.set_header_routing_node.overwrite = true";
+    let node = node::Node::start(settings, "");
+    compare(node.broker.0, true);
 }

@@ -6,8 +6,8 @@ use crate::simulator::codec::{Header, Message, amqp};
 use crate::simulator::history::{Arrival, Promise};
 use crate::simulator::scenario::Mode;
 
-/// The header that the interceptors add.
-pub const INTERCEPTED: &str = "x-routed-by";
+/// The headers that the interceptors add.
+pub const INTERCEPTED: [&str; 2] = ["timestamp_in_ms", "x-routed-by"];
 
 pub struct Publishing {
     channel: u16,
@@ -63,7 +63,8 @@ impl Publishing {
         stored.headers.retain(|header| header.0 != "BCC");
         if cx.cluster.habits.has_interceptors {
             stored.timestamp = Some(cx.now);
-            stored.headers.push((INTERCEPTED.into(), Header::Text("rabbit@node".into())));
+            let values = [cx.now.to_string(), "rabbit@node".into()].map(Header::Text);
+            stored.headers.extend(INTERCEPTED.map(String::from).into_iter().zip(values));
         }
         stored.headers.sort_by(|a, b| a.0.cmp(&b.0));
         let routed = cx.cluster.queues.publish(&message, &stored);

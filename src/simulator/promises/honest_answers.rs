@@ -111,7 +111,7 @@ fn is_return_of(returned: &Message, sent: &Message) -> Result<(), &'static str> 
         "a return has another exchange, key or user_id than was published",
     )?;
     require(returned.body == sent.body, "a return has another body than was published")?;
-    let is_same = headers(returned, &[INTERCEPTED]) == headers(sent, &["BCC"]);
+    let is_same = headers(returned, &INTERCEPTED) == headers(sent, &["BCC"]);
     require(is_same, "a return has other headers than were published")
 }
 
