@@ -226,15 +226,21 @@ fn a_revoked_password_ends_on_a_link_that_is_kept_busy() {
 }
 
 #[test]
-#[ignore = "keyway gives the return to the first message"]
 fn in_a_transaction_a_return_is_not_lost_to_a_look_alike_with_several_copies() {
     let lost = message("local", "acme.home");
     let routed = with_copy(&lost, "BCC", "acme.kept.inbox");
-    script(Tenant::Acme, Mode::Transaction).mandatory(routed).mandatory(lost).reaches(&[]);
+    script(Tenant::Acme, Mode::Transaction).mandatory(routed).mandatory(lost).reaches(&["channel error"]);
 }
 
 #[test]
-#[ignore = "keyway keeps the old grants for a connection whose login is revoked"]
+fn a_commit_is_not_confirmed_after_a_return_that_fits_two_messages() {
+    let lost = message("local", "acme.home");
+    let script =
+        script(Tenant::Acme, Mode::Transaction).mandatory(with_copy(&lost, "BCC", "acme.kept.inbox"));
+    script.mandatory(lost).mandatory(message("plain", "acme.lost")).reaches(&["channel error"]);
+}
+
+#[test]
 fn a_grant_ends_at_once_for_a_connection_that_is_being_closed_over_its_secret() {
     // The close waits for the confirm that the stall holds up.
     let script = script(Tenant::Acme, Mode::Confirm).fault(MAIN, Fault::Stall(None, 200));
@@ -244,7 +250,6 @@ fn a_grant_ends_at_once_for_a_connection_that_is_being_closed_over_its_secret() 
 }
 
 #[test]
-#[ignore = "keyway does not count what the new rules would refuse"]
 fn report_mode_counts_a_withdrawn_grant_for_a_connection_that_must_move() {
     let script = script(Tenant::Trial, Mode::Plain).step(Step::Reload(Change::Home));
     let script = script.step(Step::Reload(Change::PublishGrant)).wait(1).publish("plain", "trial.red");
@@ -252,7 +257,6 @@ fn report_mode_counts_a_withdrawn_grant_for_a_connection_that_must_move() {
 }
 
 #[test]
-#[ignore = "keyway tells it that the rules have changed"]
 fn a_dead_consumer_that_still_reads_hears_why_its_home_connection_was_cut() {
     let script = script(Tenant::Bob, Mode::Plain).with(|it| it.rules.has_rates = true).consume();
     let script = script.fault(MAIN, Fault::Alarm(3000));
@@ -261,7 +265,6 @@ fn a_dead_consumer_that_still_reads_hears_why_its_home_connection_was_cut() {
 }
 
 #[test]
-#[ignore = "keyway takes the connection for lost, and probes the broker"]
 fn half_a_heartbeat_does_not_cost_a_warm_connection() {
     let script = script(Tenant::Acme, Mode::Plain).act(0, Action::Close);
     script.with(|it| (it.broker_paths[0].is_choppy, it.ends_idle) = (true, true)).reaches(&["idle"]);

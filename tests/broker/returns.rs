@@ -132,6 +132,20 @@ fn in_a_transaction_twins_come_back_as_they_were_published() {
 }
 
 #[test]
+fn in_a_transaction_twins_with_other_headers_come_back_as_they_were_published() {
+    let keyway = fixture("returns.tx.headers");
+    let mut client = keyway.client(ACME);
+    client.select_transactions();
+    let twins = [("events", 1), ("returns.tx.headers", 2), ("events", 3)];
+    client
+        .publish(twins.map(|(exchange, n)| {
+            message(exchange, "one.lost", "").mandatory().with_headers(json!({"n": n}))
+        }));
+    client.send(1, Class::Tx(tx::AMQPMethod::Commit(tx::Commit {})));
+    assert_eq!(twins.map(|_| returned(client.event()).exchange), twins.map(|(exchange, _)| exchange));
+}
+
+#[test]
 fn over_a_link_a_return_is_not_lost_to_a_twin_that_its_bcc_routed() {
     let keyway = fixture("returns.twins");
     let mut client = keyway.client(ACME).confirming();

@@ -154,10 +154,14 @@ impl Channel {
         {
             self.write_answers(context, out.client);
         }
-        match self.home.handle_frame(frame, &mut self.ledger, &mut context.home, context.now, out.broker)? {
-            // A `commit-ok` would say that whatever has not come back was routed.
-            ChannelEvent::Relay
-                if self.ledger.has_failure() && self.home.broker.mode() == Mode::Transaction => {}
+        let event =
+            self.home.handle_frame(frame, &mut self.ledger, &mut context.home, context.now, out.broker)?;
+        // A `commit-ok` would say that whatever has not come back was routed, so the error must come first.
+        if self.ledger.has_failure() && self.home.broker.mode() == Mode::Transaction {
+            self.close_over_failures();
+            self.begin_closing().send_error(frame.channel, out.client);
+        }
+        match event {
             ChannelEvent::Relay if !self.is_told() => out.client.extend_from_slice(frame.bytes),
             ChannelEvent::Reply(reply) if !self.is_told() => {
                 method::put(out.client, frame.channel, reply, &[])

@@ -1,6 +1,7 @@
 //! What can explain an error or a missing message. The checks allow nothing that is not explained here.
 
 use crate::simulator::clock::{Millis, NEVER};
+use crate::simulator::codec::Message;
 use crate::simulator::history::{Channel, Client, History, Publish, SentRequest};
 use crate::simulator::rules::{
     Change, DRAIN_TIMEOUT, Destination, FAR, MAIN, PUBLISH_TIMEOUT, Tenant, has_others_user_id,
@@ -70,6 +71,21 @@ pub fn has_link_trouble(
 
 pub fn lacks_exchange(publish: &Publish) -> bool {
     publish.destinations.iter().any(|destination| destination.exchange == "missing")
+}
+
+/// Whether the broker has returned a copy in a transaction, where another differs from it in nothing but `BCC`.
+pub fn has_unclear_return(history: &History, publish: &Publish) -> bool {
+    let shown = |message: &Message| {
+        let mut headers = Vec::from_iter(message.headers.iter().filter(|it| it.0 != "BCC").cloned());
+        headers.sort_by(|a, b| a.0.cmp(&b.0));
+        (message.exchange.clone(), message.key.clone(), headers, message.body.clone())
+    };
+    let others = history.publishes.iter().filter(|it| it.channel == publish.channel && it.mandatory);
+    let copies = others.flat_map(|other| &other.arrivals).map(|arrival| &arrival.message);
+    let has_twin =
+        |copy: &Message| copies.clone().any(|it| it.headers != copy.headers && shown(it) == shown(copy));
+    history.channels[publish.channel].mode == Mode::Transaction
+        && publish.arrivals.iter().any(|arrival| !arrival.is_routed && has_twin(&arrival.message))
 }
 
 pub fn is_rejected(publish: &Publish) -> bool {

@@ -84,10 +84,6 @@ fn check_answer(history: &History, publish: &Publish) -> Result<(), &'static str
 fn check_return(history: &History, publish: &Publish) -> Result<(), &'static str> {
     if let Some(returned) = &publish.returned {
         require(is_unroutable(publish), "a routed message was returned")?;
-        let mut copies = publish.arrivals.iter().map(|arrival| &arrival.message);
-        if copies.any(|copy| is_return_of(returned, copy).is_ok() && has_twin(history, publish, copy)) {
-            return Ok(());
-        }
         return is_return_of(returned, &publish.message);
     }
     let (channel, client) = (&history.channels[publish.channel], history.sender(publish));
@@ -113,23 +109,6 @@ fn is_return_of(returned: &Message, sent: &Message) -> Result<(), &'static str> 
     require(returned.body == sent.body, "a return has another body than was published")?;
     let is_same = headers(returned, &INTERCEPTED) == headers(sent, &["BCC"]);
     require(is_same, "a return has other headers than were published")
-}
-
-/// Whether an open transaction had another mandatory message that differs from `copy` only in its headers. The
-/// guarantees then let it come back as the broker got it.
-fn has_twin(history: &History, publish: &Publish, copy: &Message) -> bool {
-    let is_open_at = |it: &Publish, time| it.answer.is_none_or(|answer| answer.0 >= time);
-    let mut others = history.publishes.iter().filter(|it| it.channel == publish.channel && it.mandatory);
-    let is_twin = |it: &Message| {
-        (&it.exchange, &it.key, &it.body) == (&copy.exchange, &copy.key, &copy.body)
-            && it.headers != copy.headers
-    };
-    history.channels[publish.channel].mode == Mode::Transaction
-        && others.any(|other| {
-            is_open_at(other, publish.started_at)
-                && is_open_at(publish, other.started_at)
-                && other.arrivals.iter().any(|arrival| is_twin(&arrival.message))
-        })
 }
 
 fn headers<'a>(message: &'a Message, except: &[&str]) -> Vec<&'a (String, Header)> {

@@ -54,6 +54,7 @@ fn channel_errors(history: &History, index: usize, time: Millis) -> Vec<u16> {
             .iter()
             .any(|arrival| arrival.is_rejected && history.connections[arrival.connection].clients.is_empty());
         let has_failed = is_nacked_on_link || causes::has_link_trouble(history, publish, time, |_| true);
+        codes.extend(causes::has_unclear_return(history, publish).then_some(406));
         // With confirms it would be a nack.
         codes.extend((has_failed && channel.mode != Mode::Confirm).then_some(406));
     }
