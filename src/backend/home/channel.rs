@@ -190,24 +190,19 @@ impl HomeChannel {
         }
     }
 
-    #[inline]
-    pub fn handle_frame(
-        &mut self,
-        frame: Frame<'_>,
-        observer: &mut impl Observer<u64>,
-        connection: &mut HomeConnection,
-        now: Instant,
-        out: &mut Vec<u8>,
-    ) -> Result<ChannelEvent, Malformed> {
+    /// Whether the client gets the frame. `None` unless it is of a message for a consumer: [`HomeChannel::handle_answer`]
+    /// takes all others.
+    #[inline(always)]
+    pub fn handle_delivery(&mut self, frame: Frame<'_>) -> Result<Option<bool>, Malformed> {
         let (left, is_relayed) = match (frame.kind, self.incoming) {
             (Kind::Method, BrokerFrameState::Method) => {
                 let method = Method::parse(frame.payload())?;
                 if !matches!(method.id, MethodId::DELIVER | MethodId::GET_OK) {
-                    return self.handle_method(method, observer, connection, now, out);
+                    return Ok(None);
                 }
                 let is_relayed = self.consumers.handle_delivery(method);
                 self.incoming = BrokerFrameState::Header { is_relayed };
-                return Ok(ChannelEvent::relay_if(is_relayed));
+                return Ok(Some(is_relayed));
             }
             (Kind::Header, BrokerFrameState::Header { is_relayed }) => {
                 (ContentHeader::body_size_of(frame.payload())?, is_relayed)
@@ -215,26 +210,28 @@ impl HomeChannel {
             (Kind::Body, BrokerFrameState::Body { left, is_relayed }) => {
                 (left.checked_sub(frame.payload().len() as u64).ok_or(Malformed::OUT_OF_ORDER)?, is_relayed)
             }
-            (_, BrokerFrameState::Method) => {
-                self.broker.handle_content(frame, observer, &connection.metrics)?;
-                return Ok(ChannelEvent::Handled);
-            }
+            (_, BrokerFrameState::Method) => return Ok(None),
             _ => return Err(Malformed::OUT_OF_ORDER),
         };
         self.incoming =
             if left == 0 { BrokerFrameState::Method } else { BrokerFrameState::Body { left, is_relayed } };
-        Ok(ChannelEvent::relay_if(is_relayed))
+        Ok(Some(is_relayed))
     }
 
-    #[inline(never)]
-    fn handle_method(
+    #[inline]
+    pub fn handle_answer(
         &mut self,
-        method: Method<'_>,
+        frame: Frame<'_>,
         observer: &mut impl Observer<u64>,
         connection: &mut HomeConnection,
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Result<ChannelEvent, Malformed> {
+        if frame.kind != Kind::Method {
+            self.broker.handle_content(frame, observer, &connection.metrics)?;
+            return Ok(ChannelEvent::Handled);
+        }
+        let method = Method::parse(frame.payload())?;
         Ok(match self.broker.handle_method(method, observer, &connection.metrics, out)? {
             Event::Handled => {
                 if let Timing::Running { tag, sent } = self.timing

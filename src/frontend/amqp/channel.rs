@@ -140,7 +140,7 @@ impl Channel {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn handle_broker_frame(
         &mut self,
         frame: Frame<'_>,
@@ -148,14 +148,29 @@ impl Channel {
         out: &mut OutBuffers<'_>,
     ) -> Result<(), Malformed> {
         // The client hears things in the order that the broker said them. Only confirms are held, to make ranges.
-        if self.ledger.has_unwritten()
-            && frame.kind == Kind::Method
+        if frame.kind == Kind::Method
+            && self.ledger.has_unwritten()
             && !Method::parse(frame.payload())?.is_confirm()
         {
             self.write_answers(context, out.client);
         }
+        match self.home.handle_delivery(frame)? {
+            Some(true) if !self.is_told() => out.client.extend_from_slice(frame.bytes),
+            Some(_) => {}
+            None => self.handle_broker_answer(frame, context, out)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn handle_broker_answer(
+        &mut self,
+        frame: Frame<'_>,
+        context: &mut Context,
+        out: &mut OutBuffers<'_>,
+    ) -> Result<(), Malformed> {
         let event =
-            self.home.handle_frame(frame, &mut self.ledger, &mut context.home, context.now, out.broker)?;
+            self.home.handle_answer(frame, &mut self.ledger, &mut context.home, context.now, out.broker)?;
         // A `commit-ok` would say that whatever has not come back was routed, so the error must come first.
         if self.ledger.has_failure() && self.home.broker.mode() == Mode::Transaction {
             self.close_over_failures();
