@@ -13,6 +13,6 @@ mod transport;
 pub use handshake::HandshakeError;
 pub use heartbeat::{Beat, Peer};
 pub use linger::Lingering;
-pub use socket::Socket;
+pub use socket::{FRUGAL_BYTES, Socket};
 pub use ticks::every;
 pub use transport::{Network, Stream, Tcp, Transport};

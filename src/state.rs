@@ -11,7 +11,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::auth::Throttle;
 use crate::backend::link::Links;
-use crate::backend::{Backends, Budget, Probes};
+use crate::backend::{Backends, Budget, Declarers, Probes, Topologies};
 use crate::metrics::Metrics;
 use crate::net::Network;
 use crate::pipeline::Pipeline;
@@ -22,9 +22,6 @@ const SERVING: u8 = 0;
 /// Still serving, but `/readyz` fails, so that balancers send no more.
 const UNREADY: u8 = 1;
 const CLOSING: u8 = 2;
-
-/// With the last client to be let in, about twice this much can be held.
-const READ_AHEAD_BYTES: usize = 10 << 20;
 
 /// Enough for a peer that is in the middle of sending.
 const PATIENCE_WHILE_CLOSING: Duration = Duration::from_secs(1);
@@ -41,8 +38,6 @@ pub struct AppState {
     pub probes: Arc<Probes>,
     pub backends: Arc<Backends>,
     pub budget: Arc<Budget>,
-    /// For reading past a pause, to see whether a consumer's socket has closed.
-    pub read_ahead: Arc<Budget>,
 }
 
 impl AppState {
@@ -50,7 +45,7 @@ impl AppState {
         metrics.adopt(&snapshot);
         let budget = Budget::new(snapshot.limits.max_buffered_bytes.get());
         let backends = Backends::new(metrics.clone(), budget.clone(), network);
-        backends.topologies.replace(&snapshot);
+        backends.topologies.install(Topologies::of(&snapshot));
         let probes = Arc::new(Probes::new(backends.clone()));
         probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
         Arc::new(Self {
@@ -58,10 +53,9 @@ impl AppState {
             stage: AtomicU8::new(SERVING),
             changes: Notify::new(),
             links: Links::new(backends.clone()),
-            pipeline: Pipeline::new(metrics.clone(), budget.clone(), backends.clone(), probes.clone()),
+            pipeline: Pipeline::new(metrics.clone(), budget.clone(), probes.clone()),
             backends,
             budget,
-            read_ahead: Budget::new(READ_AHEAD_BYTES),
             throttle: Throttle::default(),
             probes,
             metrics,
@@ -80,17 +74,15 @@ impl AppState {
 
     /// Creates what `next` declares, so that it is there before any publish is routed to it.
     /// An upstream that is down gets its turn when it is back.
-    pub async fn prepare(&self, next: &Snapshot) {
-        self.backends.topologies.replace(next);
-        for (upstream, _) in next.topologies() {
-            if !self.probes.is_known_down(upstream) {
-                self.backends.topologies.ensure(&upstream.name).await;
-            }
-        }
+    pub async fn prepare(&self, next: &Snapshot) -> Declarers {
+        let declarers = Topologies::of(next);
+        self.backends.topologies.prepare(&declarers, |upstream| !self.probes.is_known_down(upstream)).await;
+        declarers
     }
 
     /// One pointer carries all the rules, so no publish sees some of each. Returns the old ones.
-    pub fn swap(&self, snapshot: Snapshot) -> Arc<Snapshot> {
+    pub fn swap(&self, snapshot: Snapshot, prepared: Declarers) -> Arc<Snapshot> {
+        self.backends.topologies.install(prepared);
         self.probes.watch(snapshot.upstreams().map(|(_, upstream)| upstream));
         self.links.keep_only(snapshot.upstreams().map(|(_, upstream)| upstream));
         self.metrics.adopt(&snapshot);

@@ -8,6 +8,7 @@ pub mod handshake;
 pub mod json;
 pub mod message;
 pub mod method;
+pub mod output;
 mod reader;
 pub mod table;
 

@@ -10,6 +10,7 @@ data:
 
     [limits]
     max_buffered_bytes = 67_108_864
+    max_connections = 256
     # A native sidecar gets SIGTERM only once the service has exited, so there is nobody left to serve.
     drain_delay = "0s"
     drain_timeout = "25s"
@@ -80,7 +81,8 @@ spec:
           resources:
             # 50m carries about 2,500 lone messages a second, or 100,000 in batches.
             requests: { cpu: 50m, memory: 32Mi }
-            # 12 MiB idle, max_buffered_bytes, 5 KiB for each client, and 2.3 KiB for each binding while rules load.
+            # The formula of docs/performance.md: 24 MiB, 8 MiB for rules of up to 2,500 bindings, 1.5 times
+            # max_buffered_bytes, and 64 KiB for each of max_connections on both listeners.
             # No CPU limit: throttling would delay the service's confirms.
             limits: { memory: 160Mi }
           securityContext:

@@ -106,8 +106,8 @@ impl Reloader {
         if addresses(&snapshot) != addresses(&self.app.rules()) {
             tracing::warn!("the addresses under [listen] take effect at the next start");
         }
-        tokio::runtime::Handle::current().block_on(self.app.prepare(&snapshot));
-        self.retired.push(self.app.swap(snapshot));
+        let prepared = tokio::runtime::Handle::current().block_on(self.app.prepare(&snapshot));
+        self.retired.push(self.app.swap(snapshot, prepared));
         tracing::info!("rules reloaded");
         Ok(())
     }

@@ -1,10 +1,11 @@
 //! A client that has logged in, and the logins that keyway uses on its behalf.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::token::Token;
 use crate::backend::link::LinkKey;
+use crate::backend::{Budget, Purpose, Share};
 use crate::config::Upstream;
 use crate::policy::{Caller, Decision, Scratch, Snapshot, UnusableName, UpstreamId};
 use crate::wire::address::Address;
@@ -20,6 +21,15 @@ pub struct Principal {
     /// What the client asked for, if it did.
     vhost: Option<String>,
     peer: IpAddr,
+    shares: Shares,
+}
+
+/// Its tenant's shares of the budget, each looked up when it is first needed.
+#[derive(Default)]
+struct Shares {
+    clients: OnceLock<Arc<Share>>,
+    state: OnceLock<Arc<Share>>,
+    by_upstream: OnceLock<Box<[OnceLock<Arc<Share>>]>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -63,7 +73,7 @@ impl Principal {
     }
 
     fn new(snapshot: Arc<Snapshot>, caller: Arc<Caller>, login: Login, peer: IpAddr) -> Self {
-        Self { snapshot, caller, login, vhost: None, peer }
+        Self { snapshot, caller, login, vhost: None, peer, shares: Shares::default() }
     }
 
     pub fn in_vhost(self, vhost: Option<String>) -> Result<Self, LoginError> {
@@ -148,6 +158,26 @@ impl Principal {
         asked.unwrap_or(&self.snapshot.upstream(upstream).vhost)
     }
 
+    #[inline]
+    pub fn share_of(&self, upstream: UpstreamId, budget: &Arc<Budget>) -> &Arc<Share> {
+        let all = self
+            .shares
+            .by_upstream
+            .get_or_init(|| self.snapshot.upstreams().map(|_| OnceLock::new()).collect());
+        let purpose = || Purpose::Upstream(self.snapshot.upstream(upstream).name.clone());
+        all[upstream.index()].get_or_init(|| budget.share(purpose(), &self.caller.name))
+    }
+
+    /// Of [`Purpose::Clients`].
+    pub fn clients_share(&self, budget: &Arc<Budget>) -> &Arc<Share> {
+        self.shares.clients.get_or_init(|| budget.share(Purpose::Clients, &self.caller.name))
+    }
+
+    /// Of [`Purpose::State`].
+    pub fn state_share(&self, budget: &Arc<Budget>) -> &Arc<Share> {
+        self.shares.state.get_or_init(|| budget.share(Purpose::State, &self.caller.name))
+    }
+
     pub fn link_key(&self, upstream: UpstreamId) -> LinkKey {
         LinkKey {
             upstream: self.snapshot.upstream(upstream).clone(),
@@ -155,6 +185,7 @@ impl Principal {
             vhost: self.vhost_on(upstream).to_owned(),
             is_foreign: !self.borrows_logins(),
             is_remote: self.is_remote(),
+            only_for: None,
         }
     }
 }

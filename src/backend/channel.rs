@@ -5,15 +5,18 @@
 
 mod fingerprint;
 mod in_flight;
+mod returning;
 mod twins;
 
 use crate::metrics::{Delivered, UpstreamMetrics};
 use crate::wire::Malformed;
 use crate::wire::address::WireAddress;
 use crate::wire::frame::{self, Frame, Kind};
-use crate::wire::message::{Assembly, Message};
+use crate::wire::message::{Head, Message};
 use crate::wire::method::{self, Ack, Close, Code, Method, MethodId, Publish};
+use crate::wire::output::Output;
 use in_flight::{InFlight, Returned};
+use returning::{BodyUse, Returning};
 
 pub use fingerprint::{Fingerprint, Origin, Precision, Watch};
 
@@ -23,8 +26,7 @@ pub struct BrokerChannel<T, F = ()> {
     state: State,
     mode: Mode,
     in_flight: InFlight<T, F>,
-    /// A return whose content is still arriving.
-    returning: Option<Box<Assembly>>,
+    returning: Option<Box<Returning>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,14 +54,12 @@ pub enum Mode {
 pub trait Observer<T> {
     /// The broker acked or nacked it. Without confirms, it counts as acked once the broker is past it.
     fn settled(&mut self, delivery: T, is_ack: bool);
-    /// It reached no queue. It will still be settled.
-    fn returned(&mut self, delivery: &mut T, message: Message);
+    /// It reached no queue, and will still be settled. Gives a head if a client is to get the broker's body under that.
+    fn returned(&mut self, delivery: &mut T, head: &Head) -> Option<Head>;
     /// A return fits none of the deliveries that it can be for, and this is one of those.
     fn perhaps_returned(&mut self, delivery: &mut T);
     /// It reached a queue, since a later delivery has come back and it has not.
     fn queued(&mut self, _delivery: &T) {}
-    /// A publisher asked for this return, but it is not known for which delivery.
-    fn returned_unmatched(&mut self, _message: Message) {}
 }
 
 /// What a method from the broker leaves for the channel's owner to do.
@@ -72,6 +72,15 @@ pub enum Event<F> {
     Closed,
     /// The method is not about publishing or closing.
     Other,
+}
+
+/// What a client gets of a frame of a return.
+pub enum ReturnPart {
+    Nothing,
+    /// The start of the return, in place of the header frame.
+    Head(Box<Head>),
+    /// The frame as it is.
+    Body,
 }
 
 impl<T, F: Default> BrokerChannel<T, F> {
@@ -168,11 +177,11 @@ impl<T, F: Default> BrokerChannel<T, F> {
         message: &Message,
         watch: Option<Watch>,
         frame_max: usize,
-        out: &mut Vec<u8>,
+        out: &mut Output,
     ) -> Sent<'_, T, F> {
         let Sent { fingerprint, .. } =
             self.begin_publish(message.head.address(), message.head.header(), watch, out);
-        frame::put_body(out, self.number, &message.body, frame_max);
+        out.put_body(self.number, &message.body, frame_max);
         self.end_publish(out);
         Sent { channel: self, fingerprint }
     }
@@ -213,7 +222,7 @@ impl<T, F: Default> BrokerChannel<T, F> {
         match method.id {
             MethodId::ACK | MethodId::NACK => self.handle_ack(Ack::parse(method)?, observer, metrics),
             MethodId::RETURN => {
-                self.returning = Some(Assembly::new(method::returned_address(method.arguments)?).into())
+                self.returning = Some(Returning::new(method::returned_address(method.arguments)?).into())
             }
             MethodId::FLOW_OK | MethodId::TX_COMMIT_OK | MethodId::TX_ROLLBACK_OK => {
                 let Some((tag, purpose)) = self.in_flight.pass_fence() else { return Ok(Event::Other) };
@@ -256,26 +265,56 @@ impl<T, F: Default> BrokerChannel<T, F> {
         frame: Frame<'_>,
         observer: &mut impl Observer<T>,
         metrics: &UpstreamMetrics,
-    ) -> Result<(), Malformed> {
-        let mut assembly = self.returning.take().ok_or(Malformed::OUT_OF_ORDER)?;
-        if !assembly.push(frame)? {
-            self.returning = Some(assembly);
-            return Ok(());
-        }
-        let message = assembly.finish();
+    ) -> Result<ReturnPart, Malformed> {
+        let mut returning = self.returning.take().ok_or(Malformed::OUT_OF_ORDER)?;
+        returning.push(frame)?;
+        let part = match &returning.body {
+            BodyUse::Identify(start)
+                if returning.is_whole() || self.in_flight.next_precision() != Some(Precision::Body) =>
+            {
+                let relayed = self.handle_return(&returning.head, start, observer, metrics);
+                debug_assert!(
+                    relayed.is_none() || frame.kind == Kind::Header,
+                    "a return has lost a part of its body"
+                );
+                returning.body = if relayed.is_some() { BodyUse::Relay } else { BodyUse::Drop };
+                relayed.map_or(ReturnPart::Nothing, |head| ReturnPart::Head(head.into()))
+            }
+            BodyUse::Identify(_) | BodyUse::Drop => ReturnPart::Nothing,
+            BodyUse::Relay => ReturnPart::Body,
+        };
+        self.returning = Some(returning).filter(|it| !it.is_whole());
+        Ok(part)
+    }
+
+    fn handle_return(
+        &mut self,
+        head: &Head,
+        body: &[u8],
+        observer: &mut impl Observer<T>,
+        metrics: &UpstreamMetrics,
+    ) -> Option<Head> {
         metrics.deliveries.add(Delivered::Returned, 1);
-        match self.in_flight.returned(&message, |delivery| observer.queued(delivery)) {
+        match self.in_flight.returned(head, body, |delivery| observer.queued(delivery)) {
             Returned::For { tag, delivery } => {
-                observer.returned(delivery, message);
+                let relayed = observer.returned(delivery, head);
                 self.settle_unconfirmed(tag, observer, metrics);
+                relayed
             }
-            Returned::Forgotten | Returned::Unclear(Precision::Address) => {}
-            Returned::Unclear(Precision::Body) => {
+            Returned::Forgotten | Returned::Unclear(Precision::Address) => None,
+            // Each that it can be for is its publish's only delivery, so the broker's form of it is true.
+            Returned::Unclear(Precision::Header) if self.mode != Mode::Transaction => Some(head.clone()),
+            Returned::Unclear(_) => {
                 self.in_flight.candidates(|delivery| observer.perhaps_returned(delivery));
+                None
             }
-            Returned::Unclear(Precision::Header) => observer.returned_unmatched(message),
         }
-        Ok(())
+    }
+
+    /// Whether a client has a part of a return.
+    #[inline]
+    pub fn is_relaying_return(&self) -> bool {
+        self.returning.as_ref().is_some_and(|it| matches!(it.body, BodyUse::Relay))
     }
 
     /// The broker is past everything through `tag`, so the deliveries that get no confirm are settled.

@@ -4,51 +4,50 @@ mod handshake;
 mod loopback;
 mod nodes;
 
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::connection::Tune;
-use amq_protocol::types::{FieldTable, LongString};
+use amq_protocol::types::LongString;
 
+use super::gate::Pass;
 use super::{Backends, ProbeSignal};
 use crate::config::{Endpoint, Upstream};
 use crate::net::Socket;
-use crate::wire::handshake::{Login, Tuning, own_properties};
+use crate::wire::handshake::{Login, Tuning, encoded, own_properties};
 use crate::wire::method::{Close, Code};
 use handshake::StepError;
 use nodes::Nodes;
 
+pub use super::gate::DialError;
 pub use handshake::{Greeted, LoggedIn};
 pub use nodes::tcp_check;
 
 /// A broker counts a closed connection for a moment longer. These are the waits for it to stop.
 const WAITS_FOR_ROOM: [u64; 4] = [25, 100, 250, 500];
 
-#[derive(Debug, thiserror::Error)]
-pub enum DialError {
-    /// The login or its vhost is turned down, in the broker's own words.
-    #[error("{0}")]
-    Refused(Close),
-    /// The handshake cannot be made for this client, whatever its password.
-    #[error("{0}")]
-    Unacceptable(Close),
-    /// The login is good, but a limit on connections is reached.
-    #[error("{0}")]
-    Full(Close),
-    #[error("{0}")]
-    Unreachable(String),
-}
-
 pub struct Dial<'a> {
     nodes: Nodes<'a>,
     login: &'a Login,
     /// Whether the login is a remote client's, and its user is only for local ones.
     is_barred: bool,
-    properties: FieldTable,
+    /// Encoded, since a table takes many times the memory and a client chooses its size.
+    properties: Box<[u8]>,
     probe_signal: Arc<ProbeSignal>,
-    reports_trouble: bool,
+    is_probe: bool,
+    has_logged_in: bool,
     /// The refusal of a node that has all the connections that it takes.
     full: Option<Close>,
+}
+
+/// The parts of a dial that back off by themselves.
+#[derive(Clone, Copy, PartialEq, Hash)]
+enum Step<'a> {
+    Greet,
+    LogIn,
+    /// In this vhost.
+    Open(&'a str),
 }
 
 pub struct Opened {
@@ -74,7 +73,7 @@ impl<'a> Dial<'a> {
         upstream: &'a Arc<Upstream>,
         backends: &'a Backends,
         login: &'a Login,
-        properties: FieldTable,
+        properties: Box<[u8]>,
         is_remote: bool,
     ) -> Self {
         let nodes = Nodes::new(upstream, backends, is_remote && upstream.loopback_users.is_none());
@@ -85,42 +84,76 @@ impl<'a> Dial<'a> {
             is_barred,
             properties,
             probe_signal: backends.probe_signals.of(upstream),
-            reports_trouble: true,
+            is_probe: false,
+            has_logged_in: false,
             full: None,
         }
     }
 
-    /// For the probe itself. Any other dial that reaches no node wakes the probe.
-    pub(super) fn quietly(self) -> Self {
-        Self { reports_trouble: false, ..self }
+    /// The probe keeps its own pace. Any other dial that reaches no node wakes it.
+    pub(super) fn for_probe(self) -> Self {
+        Self { is_probe: true, ..self }
     }
 
     /// The client properties of a connection of keyway's own.
-    pub fn properties_for(purpose: &str) -> FieldTable {
+    pub fn properties_for(purpose: &str) -> Box<[u8]> {
         let mut properties = own_properties();
         properties.insert("connection_name".into(), LongString::from(format!("keyway {purpose}")).into());
-        properties
+        encoded(&properties).expect("keyway's own names hold no NUL")
     }
 
-    /// On the next node that accepts the login.
+    fn gate<'s>(&'s self, step: Step<'s>) -> impl Hash + 's {
+        let login = Some(self.login).filter(|_| step != Step::Greet);
+        (self.nodes.upstream, self.nodes.must_look_remote, login, step)
+    }
+
+    async fn enter(&self, step: Step<'_>) -> Result<Option<Pass>, DialError> {
+        if self.is_probe {
+            Ok(None)
+        } else {
+            self.nodes.backends.gates.enter(self.gate(step)).await.map(Some)
+        }
+    }
+
+    fn leave(&self, pass: Option<Pass>, error: Option<&DialError>) {
+        pass.into_iter().for_each(|pass| self.nodes.backends.gates.leave(pass, error));
+    }
+
+    /// Whether the broker has lately accepted this login and then refused it the vhost or another connection.
+    pub fn is_turned_away(&self, vhost: &str) -> bool {
+        self.nodes.backends.gates.is_failing(self.gate(Step::Open(vhost)))
+    }
+
+    /// On the first node that accepts the login.
     pub async fn log_in(&mut self) -> Result<LoggedIn, DialError> {
         if self.is_barred {
             let text = format!("user '{}' can only connect from loopback", self.login.user);
             return Err(DialError::Refused(Close::new(Code::ACCESS_REFUSED, text)));
         }
-        while let Some(node) = self.nodes.greet_next().await {
+        let (login, greeting) = (self.enter(Step::LogIn).await?, self.enter(Step::Greet).await?);
+        let first = self.nodes.greet_next().await;
+        // What fails after a greeting may be this client's doing, so the others do not share it.
+        self.leave(greeting, first.is_none().then(|| self.nodes.failure()).as_ref());
+        let logged_in = self.log_in_from(first).await;
+        self.leave(login, logged_in.as_ref().err().filter(|error| matches!(error, DialError::Refused(_))));
+        logged_in
+    }
+
+    async fn log_in_from(&mut self, mut next: Option<Greeted>) -> Result<LoggedIn, DialError> {
+        while let Some(node) = next {
             if let Some(address) = node.address.filter(|_| self.nodes.must_look_remote) {
                 loopback::check(address.ip(), &node.server_properties).map_err(DialError::Unacceptable)?;
             }
-            match node.log_in(self.login, self.properties.clone()).await {
+            match node.log_in(self.login, &self.properties).await {
                 Ok(node) => return Ok(node),
                 Err(error) => self.pass_over(error)?,
             }
+            next = self.nodes.greet_next().await;
         }
         if let Some(close) = self.full.take() {
             return Err(DialError::Full(close));
         }
-        if self.reports_trouble {
+        if !self.is_probe {
             self.probe_signal.report_trouble();
         }
         Err(self.nodes.failure())
@@ -128,7 +161,7 @@ impl<'a> Dial<'a> {
 
     /// Takes the limits that the broker offers.
     pub async fn open_in(self, vhost: &str, make_room: impl FnOnce() -> bool) -> Result<Opened, DialError> {
-        self.open(None, |offer| Tuning::as_offered(offer, vhost), make_room).await
+        self.open(None, vhost, |offer| Tuning::as_offered(offer, vhost), make_room).await
     }
 
     /// Starts with `node`, if [`Dial::log_in`] has given one.
@@ -138,9 +171,11 @@ impl<'a> Dial<'a> {
     pub async fn open(
         mut self,
         node: Option<LoggedIn>,
+        vhost: &str,
         choose: impl Fn(&Tune) -> Tuning,
         make_room: impl FnOnce() -> bool,
     ) -> Result<Opened, DialError> {
+        let pass = self.enter(Step::Open(vhost)).await?;
         let mut opened = self.open_on_any(node, &choose).await;
         if matches!(opened, Err(DialError::Full(_))) && make_room() {
             for millis in WAITS_FOR_ROOM {
@@ -152,16 +187,22 @@ impl<'a> Dial<'a> {
                 }
             }
         }
+        let is_shared = |error: &&DialError| {
+            matches!(error, DialError::Full(_))
+                || (matches!(error, DialError::Refused(_)) && self.has_logged_in)
+        };
+        self.leave(pass, opened.as_ref().err().filter(is_shared));
         opened
     }
 
     async fn open_on_any(
         &mut self,
-        mut next: Option<LoggedIn>,
+        first: Option<LoggedIn>,
         choose: &impl Fn(&Tune) -> Tuning,
     ) -> Result<Opened, DialError> {
+        let mut node = if let Some(node) = first { node } else { self.log_in().await? };
+        self.has_logged_in = true;
         loop {
-            let node = if let Some(node) = next.take() { node } else { self.log_in().await? };
             let (endpoint, offer, logged_in) = (node.endpoint().clone(), node.offer.clone(), node.since);
             match node.open(&choose(&offer)).await {
                 Ok(socket) => {
@@ -176,6 +217,8 @@ impl<'a> Dial<'a> {
                 }
                 Err(error) => self.pass_over(error)?,
             }
+            let next = self.nodes.greet_next().await;
+            node = self.log_in_from(next).await?;
         }
     }
 
@@ -208,8 +251,9 @@ mod tests {
                 ["guest", "ops"].into_iter().flat_map(|user| [(user, false), (user, true)])
             {
                 let login = Login::new(user.as_bytes(), b"").unwrap();
-                let dialed =
-                    Dial::new(upstream, &backends, &login, FieldTable::default(), is_remote).log_in().await;
+                let dialed = Dial::new(upstream, &backends, &login, Dial::properties_for("test"), is_remote)
+                    .log_in()
+                    .await;
                 assert_eq!(matches!(dialed, Err(DialError::Refused(_))), is_remote && user == barred);
             }
         }

@@ -2,6 +2,7 @@
 //!
 //! Publishers get a [`Link`] from the [`registry`]. Behind it, a [`task`] owns the socket.
 
+mod apart;
 mod batch;
 mod channel;
 mod channels;
@@ -19,14 +20,18 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::dial::Dial;
-use super::{Backends, Failure, LOGIN_LIFETIME, Permit, Share};
+use super::{Backends, Budget, Claim, Failure, LOGIN_LIFETIME, MESSAGE_OVERHEAD, Permit, Purpose, Share};
 use crate::config::Upstream;
 use crate::metrics::{Delivered, UpstreamMetrics};
 use crate::wire::handshake::Login;
+use crate::wire::message::Message;
 use task::Task;
 
 pub use batch::{Batch, Confirm, Confirms, LinkBroke, OutboundMessage, OutboundMessages, PublishId, Reply};
 pub use registry::Links;
+
+/// For each tenant and upstream, however large the budget is.
+const MOST_OPTIONAL_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct LinkKey {
@@ -37,6 +42,8 @@ pub struct LinkKey {
     pub is_foreign: bool,
     /// Whether that client is on another host.
     pub is_remote: bool,
+    /// The tenant, if it has been taken off the link that it would share.
+    pub only_for: Option<String>,
 }
 
 impl LinkKey {
@@ -46,7 +53,7 @@ impl LinkKey {
 }
 
 enum Request {
-    Deliver(Batch, Permit),
+    Deliver(Batch),
     Verify(oneshot::Sender<Result<(), Failure>>),
 }
 
@@ -56,12 +63,14 @@ pub struct Link {
     /// Messages are bounded by their permits on the budget, and verifications by the requests that wait for them.
     requests: mpsc::UnboundedSender<Request>,
     status: Arc<Status>,
-    share: Arc<Share>,
+    /// These two are for charging optional copies.
+    budget: Arc<Budget>,
+    upstream: Arc<Upstream>,
     metrics: Arc<UpstreamMetrics>,
     /// When it was made, if a client brought its login.
     foreign_since: Option<Instant>,
     /// For a handle from [`Link::after`]: what it was sent, until the wait is over.
-    held: Option<Arc<Mutex<Option<Vec<Request>>>>>,
+    held: Option<Arc<Mutex<Option<Vec<Batch>>>>>,
 }
 
 /// What a link's task and the rest of keyway tell each other.
@@ -79,13 +88,14 @@ struct Status {
 
 impl Link {
     /// Starts the link if `links` has none for `key`. It dials only once it is used.
-    pub fn get(links: &Arc<Links>, key: LinkKey) -> Result<Self, Failure> {
+    pub fn get(links: &Arc<Links>, key: LinkKey) -> Self {
         links.get_or_insert(key, |key| {
             let (sender, requests) = mpsc::unbounded_channel();
             let link = Self {
                 requests: sender,
                 status: Arc::default(),
-                share: links.backends.shares.of(&key.upstream.name),
+                budget: links.backends.budget.clone(),
+                upstream: key.upstream.clone(),
                 metrics: links.backends.metrics.health.upstream(&key.upstream.name),
                 foreign_since: key.is_foreign.then(Instant::now),
                 held: None,
@@ -96,34 +106,36 @@ impl Link {
     }
 
     pub fn send(&self, mut batch: Batch) {
-        let is_dropped = |copy: &mut Box<OutboundMessage>| match copy.is_optional {
-            true if self.share.optional.has_room() => {
-                copy.permit = self.share.optional.acquire(copy.message.size()).into();
-                false
-            }
-            true => {
-                self.metrics.deliveries.add(Delivered::Dropped, 1);
-                true
-            }
-            false => false,
-        };
-        batch.fail_some(|| Failure::Unavailable("the buffer for optional copies is full".into()), is_dropped);
-        if batch.messages.is_empty() {
-            return;
+        if batch.messages.iter().any(|copy| copy.is_optional) {
+            let share = self.budget.share(Purpose::Mirror(self.upstream.name.clone()), &batch.caller.name);
+            let is_dropped =
+                |copy: &mut Box<OutboundMessage>| copy.is_optional && !self.charge(&mut copy.message, &share);
+            batch.fail_some(
+                || Failure::Unavailable("the buffer for optional copies is full".into()),
+                is_dropped,
+            );
         }
-        let share = self
-            .share
-            .required
-            .acquire(batch.messages.iter().map(|outbound| outbound.share_of_budget()).sum());
-        let request = Request::Deliver(batch, share);
         match self.held.as_ref().map(|held| held.lock()).as_deref_mut() {
-            Some(Some(held)) => held.push(request),
-            _ => self.pass_on(request),
+            _ if batch.messages.is_empty() => {}
+            Some(Some(held)) => held.push(batch),
+            _ => self.pass_on(batch),
         }
     }
 
-    fn pass_on(&self, request: Request) {
-        if let Err(SendError(Request::Deliver(batch, _))) = self.requests.send(request) {
+    /// For an optional copy. False if there is no room, and it is counted as dropped.
+    fn charge(&self, message: &mut Message, share: &Arc<Share>) -> bool {
+        let mut permit = Permit::new(share.clone());
+        let has_room = share.used() < MOST_OPTIONAL_BYTES
+            && permit.try_grow(message.size() + MESSAGE_OVERHEAD, Claim::Optional);
+        match has_room {
+            true => message.body = permit.cover(std::mem::take(&mut message.body)),
+            false => self.metrics.deliveries.add(Delivered::Dropped, 1),
+        }
+        has_room
+    }
+
+    fn pass_on(&self, batch: Batch) {
+        if let Err(SendError(Request::Deliver(batch))) = self.requests.send(Request::Deliver(batch)) {
             batch.fail(&Failure::shutting_down());
         }
     }
@@ -136,7 +148,7 @@ impl Link {
             wait.await;
             // Under the lock, so that no new batch gets in between.
             let mut held = held.lock();
-            held.take().into_iter().flatten().for_each(|request| self.pass_on(request));
+            held.take().into_iter().flatten().for_each(|batch| self.pass_on(batch));
         });
         waiting
     }
@@ -168,13 +180,12 @@ mod tests {
     use tokio_util::task::TaskTracker;
 
     use super::*;
-    use crate::backend::Budget;
     use crate::metrics::Metrics;
     use crate::net::{Socket, accept};
     use crate::testing::{compile, header_with, panicking_once_at};
     use crate::wire::address::Address;
     use crate::wire::handshake::own_properties;
-    use crate::wire::message::{Head, Message};
+    use crate::wire::message::Head;
     use crate::wire::method::{Close, Code};
 
     async fn refuse_every_login(listener: TcpListener) {
@@ -194,24 +205,35 @@ mod tests {
         let (rules, budget) = (compile(&rules).unwrap(), Budget::new(1 << 20));
         let caller = rules.caller("acme").unwrap().unwrap();
         let (upstream, login) = (rules.upstream(caller.home).clone(), Login::new(b"acme", b"").unwrap());
-        let key = LinkKey { upstream, login, vhost: "/".into(), is_foreign: true, is_remote: false };
+        let key = LinkKey {
+            upstream,
+            login,
+            vhost: "/".into(),
+            is_foreign: true,
+            is_remote: false,
+            only_for: None,
+        };
         let links = Links::new(Backends::new(Metrics::new(), budget.clone(), Arc::new(crate::net::Tcp)));
-        let link = Link::get(&links, key).unwrap();
+        let link = Link::get(&links, key);
         let (sender, mut news) = mpsc::unbounded_channel();
         let send = || {
             let head = Head::new(Address { exchange: b"e", key: b"k" }, &header_with(&serde_json::json!({})));
             let messages = OutboundMessages::from([Box::new(OutboundMessage {
-                message: Message { head, body: "".into() },
+                message: Message {
+                    head,
+                    body: Permit::of(budget.share(Purpose::Clients, "acme"), 1).cover(""),
+                },
                 precision: None,
                 has_unchecked_user: false,
                 is_optional: false,
                 publish_id: Some(PublishId::default()),
-                permit: budget.acquire(0).into(),
+                was_sent: false,
             })]);
             let (reply, unsettled) = (Reply::stream(sender.clone(), &messages), TaskTracker::new().token());
             link.send(Batch {
                 caller: caller.clone(),
                 period: 0,
+                is_shared: false,
                 timeout: rules.limits.publish_timeout,
                 reply,
                 messages,

@@ -127,13 +127,13 @@ impl Probe {
     }
 
     async fn connect(&self, login: &Login) -> Result<Socket, DialError> {
-        let mut dial =
-            Dial::new(&self.upstream, &self.backends, login, Dial::properties_for("probe"), false).quietly();
+        let mut dial = Dial::new(&self.upstream, &self.backends, login, Dial::properties_for("probe"), false)
+            .for_probe();
         let node = dial.log_in().await?;
         self.status.lock().server_properties = Some(node.server_properties().clone());
         let make_room = || self.backends.pool.make_room(&self.upstream.name);
         let choose = |offer: &Tune| Tuning::as_offered(offer, &self.upstream.vhost);
-        Ok(dial.open(Some(node), choose, make_room).await?.socket)
+        Ok(dial.open(Some(node), &self.upstream.vhost, choose, make_room).await?.socket)
     }
 
     async fn observe_logged_in(&self, login: &Login) -> Result<(), DialError> {

@@ -1,11 +1,10 @@
 //! What the connections to an upstream tell its probe, so that the probe need not keep dialing.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::weak_map::WeakMap;
 use crate::config::Upstream;
 
 /// An upstream's probe holds it, and so does each connection.
@@ -15,17 +14,11 @@ pub struct ProbeSignal {
 }
 
 #[derive(Default)]
-pub struct ProbeSignals(Mutex<HashMap<Arc<Upstream>, Weak<ProbeSignal>>>);
+pub struct ProbeSignals(WeakMap<Arc<Upstream>, ProbeSignal>);
 
 impl ProbeSignals {
     pub fn of(&self, upstream: &Arc<Upstream>) -> Arc<ProbeSignal> {
-        let mut probe_signals = self.0.lock();
-        probe_signals.get(upstream).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let probe_signal = Arc::default();
-            probe_signals.retain(|_, probe_signal| probe_signal.strong_count() > 0);
-            probe_signals.insert(upstream.clone(), Arc::downgrade(&probe_signal));
-            probe_signal
-        })
+        self.0.get_or_insert_with(upstream.clone(), ProbeSignal::default)
     }
 }
 

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use super::gate::Gates;
+use super::meter::Meter;
 use super::pool::Pool;
-use super::{Budget, EndpointHealth, ProbeSignals, Shares, Topologies};
+use super::weak_map::WeakMap;
+use super::{Budget, EndpointHealth, Metered, ProbeSignals, Topologies};
 use crate::metrics::Metrics;
 use crate::net::Network;
 
@@ -12,7 +15,9 @@ pub struct Backends {
     pub(super) network: Arc<dyn Network>,
     pub endpoint_health: Arc<EndpointHealth>,
     pub topologies: Topologies,
-    pub shares: Shares,
+    pub(super) budget: Arc<Budget>,
+    pub(super) gates: Gates,
+    meters: WeakMap<String, Meter>,
     pub probe_signals: ProbeSignals,
     pub pool: Arc<Pool>,
 }
@@ -21,15 +26,20 @@ impl Backends {
     pub fn new(metrics: Arc<Metrics>, budget: Arc<Budget>, network: Arc<dyn Network>) -> Arc<Self> {
         let endpoint_health = Arc::<EndpointHealth>::default();
         let topologies = Topologies::new(metrics.clone(), endpoint_health.clone());
-        let (shares, probe_signals) = (Shares::new(budget), ProbeSignals::default());
         Arc::new(Self {
             metrics,
             network,
             endpoint_health,
             topologies,
-            shares,
-            probe_signals,
+            budget,
+            gates: Gates::default(),
+            meters: WeakMap::default(),
+            probe_signals: ProbeSignals::default(),
             pool: Pool::start(),
         })
+    }
+
+    pub fn metered(&self, tenant: &str) -> Metered {
+        Metered::new(self.meters.get_or_insert_with(tenant.to_owned(), Meter::default))
     }
 }

@@ -38,6 +38,12 @@ impl<T> TagMap<T> {
         self.entries.shrink_to_fit();
     }
 
+    /// The memory that it holds, apart from what its values point to.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.entries.capacity() * size_of::<(u64, Option<T>)>()
+    }
+
     pub fn last_tag(&self) -> u64 {
         self.last_tag
     }

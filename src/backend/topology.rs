@@ -6,9 +6,10 @@ mod missing;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -29,7 +30,12 @@ pub struct Topologies {
     metrics: Arc<Metrics>,
     endpoint_health: Arc<EndpointHealth>,
     by_upstream: Mutex<HashMap<String, Arc<Declarer>>>,
+    /// How often [`Topologies::invalidate`] was called.
+    losses: AtomicU64,
 }
+
+/// What a snapshot declares. Until it is installed, no login waits for it.
+pub struct Declarers(HashMap<String, Arc<Declarer>>);
 
 struct Declarer {
     upstream: Arc<Upstream>,
@@ -50,11 +56,11 @@ impl Drop for Undone<'_> {
 
 impl Topologies {
     pub fn new(metrics: Arc<Metrics>, endpoint_health: Arc<EndpointHealth>) -> Self {
-        Self { metrics, endpoint_health, by_upstream: Mutex::default() }
+        Self { metrics, endpoint_health, by_upstream: Mutex::default(), losses: AtomicU64::new(0) }
     }
 
-    /// Everything is due again.
-    pub fn replace(&self, snapshot: &Snapshot) {
+    /// Everything in it is due.
+    pub fn of(snapshot: &Snapshot) -> Declarers {
         let declarers = snapshot.topologies().map(|(upstream, topology)| {
             let declarer = Declarer {
                 upstream: upstream.clone(),
@@ -64,7 +70,22 @@ impl Topologies {
             };
             (upstream.name.clone(), Arc::new(declarer))
         });
-        *self.by_upstream.lock() = declarers.collect();
+        Declarers(declarers.collect())
+    }
+
+    /// Declares for the upstreams that `is_up`, while logins go on under the installed declarers.
+    pub async fn prepare(&self, next: &Declarers, is_up: impl Fn(&Upstream) -> bool) {
+        let due = next.0.values().filter(|declarer| is_up(&declarer.upstream));
+        let losses = self.losses.load(SeqCst);
+        futures_util::future::join_all(due.map(|declarer| self.run(declarer))).await;
+        // A broker that has restarted meanwhile may have forgotten some of it.
+        if self.losses.load(SeqCst) != losses {
+            next.0.values().for_each(|declarer| declarer.is_done.store(false, SeqCst));
+        }
+    }
+
+    pub fn install(&self, next: Declarers) {
+        *self.by_upstream.lock() = next.0;
     }
 
     fn get(&self, upstream: &str) -> Option<Arc<Declarer>> {
@@ -73,12 +94,19 @@ impl Topologies {
 
     /// A connection was lost, so the broker may have restarted and forgotten what was not durable.
     pub fn invalidate(&self, upstream: &str) {
+        self.losses.fetch_add(1, SeqCst);
         self.get(upstream).inspect(|declarer| declarer.is_done.store(false, SeqCst));
     }
 
     /// Declares whatever is due. Call it with a broker that has just answered, before publishing to it.
     pub async fn ensure(&self, upstream: &str) {
-        let Some(declarer) = self.get(upstream) else { return };
+        if let Some(declarer) = self.get(upstream) {
+            self.run(&declarer).await;
+        }
+    }
+
+    async fn run(&self, declarer: &Declarer) {
+        let upstream = &declarer.upstream.name;
         let mut failed_at = declarer.turn.lock().await;
         // The flag is set first, so that an `invalidate` meanwhile is not lost.
         if failed_at.is_some_and(|failed_at| failed_at.elapsed() < RETRY_PAUSE)
@@ -87,11 +115,11 @@ impl Topologies {
             return;
         }
         let report = |item: &str, cause: &str| {
-            self.metrics.health.declare_errors(upstream).inc();
+            self.metrics.health.upstream(upstream).declare_errors.inc();
             tracing::error!(upstream, item, cause, "cannot declare");
         };
         let undone = Undone(&declarer.is_done);
-        match Box::pin(declare(&declarer.upstream, &declarer.topology, &self.endpoint_health, report)).await {
+        match declare(&declarer.upstream, &declarer.topology, &self.endpoint_health, report).boxed().await {
             Ok(()) => std::mem::forget(undone),
             Err(cause) => {
                 *failed_at = Some(Instant::now());

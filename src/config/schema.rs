@@ -89,7 +89,7 @@ impl Default for Listen {
 pub struct Limits {
     /// The largest body.
     pub max_message_bytes: NonZeroUsize,
-    /// Past it, AMQP reads pause and HTTP gets 503.
+    /// For all that clients make keyway hold. A tenant that is over its share of it waits.
     pub max_buffered_bytes: NonZeroUsize,
     /// For each of the AMQP and HTTP listeners.
     pub max_connections: NonZeroUsize,

@@ -13,15 +13,16 @@ mod problem;
 mod send;
 pub mod server;
 mod single;
+mod upload;
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use http_body_util::Either;
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use parking_lot::Mutex;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use crate::metrics::Protocol;
 use crate::net::Stream;
@@ -41,12 +42,32 @@ struct Connection {
     app: Arc<AppState>,
     peer: IpAddr,
     remembered: Mutex<Remembered>,
+    span: Span,
+    /// A span cannot change a field, so it has the first tenant only.
+    names_span: Once,
 }
 
 pub async fn serve(app: Arc<AppState>, stream: Stream, peer: SocketAddr) {
-    let connection = Arc::new(Connection { app: app.clone(), peer: peer.ip(), remembered: Mutex::default() });
-    let serve = server::serve(stream, move |request| route(connection.clone(), request), app.closing());
-    serve.instrument(super::connection_span(Protocol::Http, peer)).await;
+    let (span, remembered) = (super::connection_span(Protocol::Http, peer), Mutex::default());
+    let connection =
+        Arc::new(Connection { app: app.clone(), peer: peer.ip(), remembered, span, names_span: Once::new() });
+    let closing = async {
+        loop {
+            let changed = app.changed();
+            if app.is_closing() {
+                return;
+            }
+            changed.await;
+            // An idle connection must not keep the old rules in memory.
+            connection.remembered.lock().last = None;
+        }
+    };
+    let span = &connection.span;
+    tracing::debug!(parent: span, to = "Open", "client connection");
+    // Over HTTP/2 each request is a task of its own.
+    let answer = |request| route(connection.clone(), request).instrument(span.clone());
+    server::serve(stream, answer, closing).instrument(span.clone()).await;
+    tracing::debug!(parent: span, to = "Closed", "client connection");
 }
 
 async fn route(connection: Arc<Connection>, request: Request<Incoming>) -> Response {

@@ -4,11 +4,11 @@
 //! waits until its messages on the old one are settled, so that none is overtaken.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use tokio_util::task::TaskTracker;
 
 use crate::auth::Principal;
-use crate::backend::Failure;
 use crate::backend::link::{Batch, Link, OutboundMessages, Reply};
 use crate::policy::UpstreamId;
 use crate::state::AppState;
@@ -33,13 +33,8 @@ struct Used {
 }
 
 impl LinkCache {
-    pub fn get(
-        &mut self,
-        app: &AppState,
-        principal: &Arc<Principal>,
-        upstream: UpstreamId,
-    ) -> Result<&Link, Failure> {
-        Ok(&self.find(app, principal, upstream)?.link)
+    pub fn get(&mut self, app: &AppState, principal: &Arc<Principal>, upstream: UpstreamId) -> &Link {
+        &self.find(app, principal, upstream).link
     }
 
     pub fn send(
@@ -49,43 +44,38 @@ impl LinkCache {
         upstream: UpstreamId,
         messages: OutboundMessages,
         reply: Reply,
+        waited: Duration,
     ) {
-        let batch = |unsettled: &TaskTracker, period| Batch {
-            period,
+        // A message that has waited for room is not sent with too little time left for its confirm.
+        let whole = principal.snapshot.limits.publish_timeout;
+        let timeout = whole.saturating_sub(waited).max(whole / 4);
+        let used = self.find(app, principal, upstream);
+        if used.unsettled.is_empty() {
+            used.period = used.link.period();
+        }
+        used.link.send(Batch {
+            period: used.period,
             caller: principal.caller.clone(),
-            timeout: principal.snapshot.limits.publish_timeout,
-            unsettled: unsettled.token(),
+            is_shared: principal.borrows_logins() && principal.snapshot.count_secrets() > 1,
+            timeout,
+            unsettled: used.unsettled.token(),
             reply,
             messages,
-        };
-        match self.find(app, principal, upstream) {
-            Ok(used) => {
-                if used.unsettled.is_empty() {
-                    used.period = used.link.period();
-                }
-                used.link.send(batch(&used.unsettled, used.period));
-            }
-            Err(failure) => batch(&TaskTracker::new(), 0).fail(&failure),
-        }
+        });
     }
 
-    fn find(
-        &mut self,
-        app: &AppState,
-        principal: &Arc<Principal>,
-        upstream: UpstreamId,
-    ) -> Result<&mut Used, Failure> {
+    fn find(&mut self, app: &AppState, principal: &Arc<Principal>, upstream: UpstreamId) -> &mut Used {
         if self.owner.as_ptr() != Arc::as_ptr(principal) {
             self.owner = Arc::downgrade(principal);
             self.earlier.extend(self.links.drain(..).map(|(_, used)| used));
             self.earlier.retain(|used| !used.unsettled.is_empty());
         }
         if let Some(index) = self.links.iter().position(|known| known.0 == upstream) {
-            return Ok(&mut self.links[index].1);
+            return &mut self.links[index].1;
         }
         let key = principal.link_key(upstream);
         let way = [&principal.caller.name, &key.upstream.name, &key.vhost].map(String::clone);
-        let (link, unsettled) = (Link::get(&app.links, key)?, TaskTracker::new());
+        let (link, unsettled) = (Link::get(&app.links, key), TaskTracker::new());
         let earlier = self.earlier.iter().position(|used| used.way == way);
         let used = match earlier.map(|index| self.earlier.swap_remove(index)) {
             None => Used { way, period: link.period(), link, unsettled },
@@ -101,6 +91,6 @@ impl LinkCache {
                 Used { way, period: link.period(), link, unsettled }
             }
         };
-        Ok(&mut self.links.push_mut((upstream, used)).1)
+        &mut self.links.push_mut((upstream, used)).1
     }
 }

@@ -23,6 +23,7 @@ impl Metrics {
         }
         let mut families = self.registry.gather();
         families.push(self.health.deliveries());
+        self.health.hide_old_upstreams(&mut families);
         let folded: Vec<_> = self.positions.list().into_iter().map(|place| (place.into(), 1.0)).collect();
         if !folded.is_empty() {
             let help = "1 for the position after these words, which keeps taking new values and is folded in shapes.";

@@ -1,12 +1,12 @@
 //! The metrics that are not counts of publishes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use prometheus::core::Collector;
-use prometheus::proto::{MetricFamily, MetricType};
+use prometheus::proto::{LabelPair, MetricFamily, MetricType};
 use prometheus::{
     Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
     IntGaugeVec, Opts, Registry,
@@ -31,6 +31,8 @@ pub struct Health {
     upstream_up: IntGaugeVec,
     upstream_blocked: IntGaugeVec,
     upstreams: Mutex<BTreeMap<String, Arc<UpstreamMetrics>>>,
+    /// Of those in the rules, so that their series stay although nothing uses them.
+    current_upstreams: Mutex<Vec<Arc<UpstreamMetrics>>>,
     confirm_seconds: HistogramVec,
     resends: IntCounterVec,
     declare_errors: IntCounterVec,
@@ -50,6 +52,7 @@ pub struct UpstreamMetrics {
     pub resends: IntCounter,
     pub confirm_seconds: Histogram,
     pub blocked: IntGauge,
+    pub declare_errors: IntCounter,
 }
 
 impl UpstreamMetrics {
@@ -129,6 +132,7 @@ impl Health {
                 &["upstream"],
             ),
             upstreams: Mutex::default(),
+            current_upstreams: Mutex::default(),
             confirm_seconds: register(
                 registry,
                 HistogramVec::new(confirms.buckets(CONFIRM_BUCKETS.into()), &["upstream"]),
@@ -151,12 +155,31 @@ impl Health {
         let values =
             [facts.hash as f64, facts.bytes as f64, facts.bindings as f64, facts.compile_time.as_secs_f64()];
         self.config.iter().zip(values).for_each(|(gauge, value)| gauge.set(value));
-        for (_, upstream) in snapshot.upstreams() {
-            self.upstream(&upstream.name);
-            // `increase()` misses the first error of a series that did not start at 0.
-            self.declare_errors(&upstream.name);
-        }
+        *self.current_upstreams.lock() =
+            snapshot.upstreams().map(|(_, it)| self.upstream(&it.name)).collect();
+        self.forget_old_upstreams();
         self.note_reload(None);
+    }
+
+    /// An idle client can keep the counters of an upstream that has left the rules, but not its series.
+    pub(super) fn hide_old_upstreams(&self, families: &mut Vec<MetricFamily>) {
+        self.forget_old_upstreams();
+        let current = self.current_upstreams.lock();
+        let current = HashSet::<&str>::from_iter(current.iter().map(|it| &*it.name));
+        let is_old = |label: &LabelPair| label.name() == "upstream" && !current.contains(label.value());
+        families.retain_mut(|family| {
+            family.mut_metric().retain(|series| !series.get_label().iter().any(is_old));
+            !family.get_metric().is_empty()
+        });
+    }
+
+    fn forget_old_upstreams(&self) {
+        for (name, _) in self.upstreams.lock().extract_if(.., |_, metrics| Arc::strong_count(metrics) == 1) {
+            drop(self.resends.remove_label_values(&[&name]));
+            drop(self.confirm_seconds.remove_label_values(&[&name]));
+            drop(self.upstream_blocked.remove_label_values(&[&name]));
+            drop(self.declare_errors.remove_label_values(&[&name]));
+        }
     }
 
     pub fn note_reload(&self, error: Option<String>) {
@@ -180,10 +203,6 @@ impl Health {
         }
     }
 
-    pub fn declare_errors(&self, upstream: &str) -> IntCounter {
-        self.declare_errors.with_label_values(&[upstream])
-    }
-
     pub fn upstream(&self, name: &str) -> Arc<UpstreamMetrics> {
         let mut upstreams = self.upstreams.lock();
         let metrics = upstreams.entry(name.to_owned()).or_insert_with(|| {
@@ -193,6 +212,7 @@ impl Health {
                 resends: self.resends.with_label_values(&[name]),
                 confirm_seconds: self.confirm_seconds.with_label_values(&[name]),
                 blocked: self.upstream_blocked.with_label_values(&[name]),
+                declare_errors: self.declare_errors.with_label_values(&[name]),
             })
         });
         metrics.clone()

@@ -3,9 +3,13 @@
 
 use std::cell::RefCell;
 
+use bytes::Buf;
+
+use crate::wire::output::Output;
+
 /// How much one read can take.
 pub const CAPACITY: usize = 256 << 10;
-const MOST_POOLED: usize = 8;
+const MOST_POOLED: usize = 6;
 
 thread_local! {
     static POOL: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -13,43 +17,69 @@ thread_local! {
 
 /// A queue of bytes.
 #[derive(Debug, Default)]
-pub struct Buffer {
-    bytes: Vec<u8>,
-    consumed: usize,
-}
+pub struct Buffer(Output);
 
 impl Buffer {
+    /// For input, which has no borrowed bodies.
+    #[inline]
     pub fn pending(&self) -> &[u8] {
-        &self.bytes[self.consumed..]
+        self.0.own()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.remaining()
+    }
+
+    /// The memory that it holds.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.0.held()
     }
 
     /// The end to append to.
-    pub fn tail(&mut self) -> &mut Vec<u8> {
-        if self.bytes.capacity() == 0 {
-            self.bytes = POOL.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(CAPACITY));
+    #[inline]
+    pub fn tail(&mut self) -> &mut Output {
+        if self.0.capacity() == 0 {
+            *self.0 = POOL.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(CAPACITY));
         }
-        // Moving no more than was consumed keeps the cost linear, however slowly the bytes leave.
-        if self.consumed > 0 && self.consumed >= self.pending().len() {
-            self.bytes.drain(..self.consumed);
-            self.consumed = 0;
-        }
-        &mut self.bytes
+        self.0.compact();
+        &mut self.0
     }
 
+    /// The end to take from. Call [`Buffer::consume`] afterwards.
+    #[inline]
+    pub(super) fn head(&mut self) -> &mut Output {
+        &mut self.0
+    }
+
+    #[inline]
     pub fn consume(&mut self, count: usize) {
-        self.consumed += count;
-        if self.pending().is_empty() && self.bytes.capacity() != 0 {
-            let mut bytes = std::mem::take(self).bytes;
-            bytes.clear();
-            POOL.with_borrow_mut(|pool| {
-                if pool.len() < MOST_POOLED && bytes.capacity() <= 4 * CAPACITY {
-                    pool.push(bytes);
-                }
-            });
+        self.0.advance(count);
+        if self.len() == 0 && self.0.capacity() != 0 {
+            give_back(std::mem::take(&mut *std::mem::take(&mut self.0)));
         }
     }
 
     pub fn clear(&mut self) {
-        self.consume(self.pending().len());
+        self.consume(self.len());
     }
+
+    /// Keeps little more memory than its bytes take.
+    pub fn trim(&mut self) {
+        self.consume(0);
+        let needed = self.pending().len();
+        if self.0.capacity() > 2 * needed + 4096 {
+            give_back(self.0.move_to(Vec::with_capacity(needed)));
+        }
+    }
+}
+
+fn give_back(mut bytes: Vec<u8>) {
+    bytes.clear();
+    POOL.with_borrow_mut(|pool| {
+        if pool.len() < MOST_POOLED && (CAPACITY..=2 * CAPACITY).contains(&bytes.capacity()) {
+            pool.push(bytes);
+        }
+    });
 }

@@ -6,7 +6,7 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::task::unconstrained;
 use tokio::time::{Instant, timeout};
@@ -20,11 +20,15 @@ use crate::wire::frame;
 pub(super) const LINGER: Duration = Duration::from_secs(3);
 /// With less than this unread, a peer has had room to send all that it has written.
 const FULL_WINDOW: usize = 32 << 10;
+/// How much a frugal socket reads at once, and how much waiting output makes it congested.
+pub const FRUGAL_BYTES: usize = 8 << 10;
 
 pub struct Socket {
     stream: Stream,
     pub input: Buffer,
     pub output: Buffer,
+    /// Whether memory is short, so that it must do with small buffers. It is, until its owner has a budget for more.
+    pub is_frugal: bool,
     activity: Activity,
     heartbeat: Heartbeat,
 }
@@ -35,6 +39,7 @@ impl Socket {
             stream,
             input: Buffer::default(),
             output: Buffer::default(),
+            is_frugal: true,
             activity: Activity::default(),
             heartbeat: Heartbeat::new(0, Peer::Client, Instant::now()),
         }
@@ -42,9 +47,22 @@ impl Socket {
 
     /// Reads once. The end of the stream is an error.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let tail = self.input.tail();
-        tail.reserve(CAPACITY / 4);
-        let read = tokio_util::io::poll_read_buf(Pin::new(&mut self.stream), cx, &mut tail.limit(CAPACITY));
+        let polled = self.poll_read(cx);
+        if self.is_frugal {
+            if self.input.len() >= FRUGAL_BYTES / 2 {
+                let input = self.input.tail();
+                let start = input.len() - input.remaining();
+                frame::finish_partial_body(input, start);
+            }
+            self.input.trim();
+        }
+        polled
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let (tail, most) = (&mut **self.input.tail(), if self.is_frugal { FRUGAL_BYTES } else { CAPACITY });
+        tail.reserve(most / 4);
+        let read = tokio_util::io::poll_read_buf(Pin::new(&mut self.stream), cx, &mut tail.limit(most));
         self.input.consume(0);
         if ready!(read)? == 0 {
             return Poll::Ready(Err(io::Error::new(
@@ -59,27 +77,43 @@ impl Socket {
     /// Writes all pending output.
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.output.consume(0);
-        while !self.output.pending().is_empty() {
-            match ready!(Pin::new(&mut self.stream).poll_write(cx, self.output.pending()))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                written => self.output.consume(written),
+        while self.backlog() > 0 {
+            let (stream, output) = (Pin::new(&mut self.stream), self.output.head());
+            let written = match output.chunk().len() == output.remaining() {
+                true => {
+                    stream.poll_write(cx, output.chunk()).map_ok(|count| (output.advance(count), count).1)
+                }
+                false => tokio_util::io::poll_write_buf(stream, cx, output),
+            };
+            if ready!(written)? == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
+            self.output.consume(0);
             self.activity.wrote = true;
         }
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 
-    /// Reads all that has arrived, up to about `limit` bytes. True if the peer may have been waiting to send more.
-    pub fn fill_available(&mut self, cx: &mut Context<'_>, limit: usize) -> bool {
-        let before = self.input.pending().len();
+    /// Reads all that has arrived, while `may_read` allows. That is given the length of the input and the memory that it
+    /// may hold after the next read. True if the peer may have been waiting to send more.
+    pub fn fill_available(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut may_read: impl FnMut(usize, usize) -> bool,
+    ) -> bool {
+        let before = self.input.len();
         let fill = unconstrained(poll_fn(|cx| {
-            while self.input.pending().len() - before < limit {
-                ready!(self.poll_fill(cx))?;
+            while may_read(self.input.len(), self.held().max(2 * self.input.len()) + CAPACITY) {
+                ready!(self.poll_read(cx))?;
             }
             Poll::Ready(io::Result::Ok(()))
         }));
         let is_empty = pin!(fill).poll(cx).is_pending();
-        is_empty && self.input.pending().len() - before >= FULL_WINDOW
+        is_empty && self.input.len() - before >= FULL_WINDOW
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.stream.unread_bytes()
     }
 
     /// Whether the peer has closed its side, although some of its data may be unread.
@@ -106,12 +140,28 @@ impl Socket {
     }
 
     pub fn backlog(&self) -> usize {
-        self.output.pending().len()
+        self.output.len()
+    }
+
+    /// The memory that its buffers hold.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.input.held() + self.output.held()
+    }
+
+    pub fn trim(&mut self) {
+        self.input.trim();
+        self.output.trim();
+    }
+
+    /// The size of the next frame, if that cannot pass through a frugal socket in pieces.
+    pub fn large_unfinished_frame(&self) -> Option<usize> {
+        frame::unfinished_size(self.input.pending()).filter(|_| self.input.len() > FRUGAL_BYTES)
     }
 
     /// Whether so much output waits that its source should not be read.
     pub fn is_congested(&self) -> bool {
-        self.backlog() >= CAPACITY
+        self.backlog() >= if self.is_frugal { FRUGAL_BYTES } else { CAPACITY }
     }
 
     pub fn start_heartbeats(&mut self, seconds: u16, peer: Peer) {

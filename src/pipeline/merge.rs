@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::rewrite::restore;
-use crate::backend::{Budget, Failure, Permit};
+use crate::backend::{Failure, Permit};
 use crate::metrics::{MetricHandle, Metrics};
-use crate::wire::address::Address;
+use crate::wire::content::ContentHeader;
 use crate::wire::message::{Head, Message};
 
 #[derive(Debug, Default)]
@@ -36,6 +36,15 @@ pub enum OnReturn {
     AsIs,
     /// The broker's return, with keyway's rewriting undone by the head that the client sent.
     Restore(Box<(Head, Permit)>),
+    /// The message as it was published, with what the broker did to its properties.
+    Whole(Box<Message>),
+}
+
+/// A return for the publisher.
+pub enum Return {
+    /// The broker's body goes with it.
+    Head(Head),
+    Whole(Message),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,15 +55,6 @@ pub enum Outcome {
     Failed(Arc<Failure>),
     /// Some destinations queued it, and another failed like this.
     Partial(Arc<Failure>),
-}
-
-impl OnReturn {
-    #[inline(never)]
-    pub fn restoring(address: Address<'_>, header: &[u8], budget: &Arc<Budget>) -> Self {
-        let head = Head::new(address, header);
-        let permit = budget.acquire(head.size());
-        Self::Restore(Box::new((head, permit)))
-    }
 }
 
 impl Merge {
@@ -73,10 +73,9 @@ impl Merge {
         }
     }
 
-    /// For a mandatory publish that keyway has not rewritten.
     #[cfg(test)]
     pub fn of(deliveries: u32) -> Self {
-        Self::new(Awaited::All(deliveries), MetricHandle::default(), OnReturn::AsIs)
+        Self::new(Awaited::All(deliveries), MetricHandle::default(), OnReturn::Nothing)
     }
 
     pub fn is_settled(&self) -> bool {
@@ -94,7 +93,22 @@ impl Merge {
 
     #[inline(always)]
     pub fn holds_budget(&self) -> bool {
-        matches!(self.on_return, OnReturn::Restore(_))
+        matches!(self.on_return, OnReturn::Restore(_) | OnReturn::Whole(_))
+    }
+
+    /// Roughly the bytes that it keeps for a return.
+    #[cold]
+    pub fn held(&self) -> usize {
+        match &self.on_return {
+            OnReturn::Nothing | OnReturn::AsIs => 0,
+            OnReturn::Restore(kept) => kept.1.bytes(),
+            OnReturn::Whole(message) => message.size(),
+        }
+    }
+
+    /// For a message that is held whole, whose publisher wants it back if no queue takes it.
+    pub fn keep_for_return(&mut self, original: Message) {
+        self.on_return = OnReturn::Whole(original.into());
     }
 
     /// A delivery reached a queue, although it is not confirmed yet.
@@ -104,25 +118,25 @@ impl Merge {
 
     /// A delivery reached no queue. Once none has, this counts that and gives the publisher's return, if it wants one.
     /// `key` is the final key, for a caller that has kept it.
-    pub fn note_return(
-        &mut self,
-        mut message: Message,
-        key: Option<&[u8]>,
-        metrics: &Metrics,
-    ) -> Option<Message> {
+    pub fn note_return(&mut self, head: &Head, key: Option<&[u8]>, metrics: &Metrics) -> Option<Return> {
         debug_assert!(self.unreturned > 0, "a delivery has come back twice");
         self.maybe_queued = self.maybe_queued.saturating_sub(1);
         self.unreturned -= 1;
         if self.unreturned > 0 {
             return None;
         }
-        metrics.count_returned(self.handle, key.unwrap_or(message.head.address().parts().key));
-        match std::mem::take(&mut self.on_return) {
+        metrics.count_returned(self.handle, key.unwrap_or(head.address().parts().key));
+        Some(match std::mem::take(&mut self.on_return) {
             OnReturn::Nothing => return None,
-            OnReturn::AsIs => {}
-            OnReturn::Restore(kept) => message.head = restore(&kept.0, &message.head),
-        }
-        Some(message)
+            OnReturn::AsIs => Return::Head(head.clone()),
+            OnReturn::Restore(kept) => {
+                Return::Head(restore(&kept.0, head, ContentHeader::body_size_of(head.header()).ok()?))
+            }
+            OnReturn::Whole(kept) => Return::Whole(Message {
+                head: restore(&kept.head, head, kept.body.len() as u64),
+                body: kept.body,
+            }),
+        })
     }
 
     #[cold]

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::copies::{Charges, Copies, Copy, Route};
 use super::merge::OnReturn;
-use super::plan::{Copies, Copy, Plan, Route};
+use super::plan::Plan;
 use super::request::{ClientChannel, Request, Via};
 use super::rewrite::{Rewriter, changes_header, restore};
+use super::stop::Stop;
 use super::vet::vet_for_link;
 use crate::auth::Principal;
 use crate::backend::channel::{Fingerprint, Origin, Precision, Watch};
-use crate::backend::{Budget, Probes};
+use crate::backend::{Budget, MESSAGE_OVERHEAD, Permit, Probes};
 use crate::key::{self, REPLY_QUEUE};
 use crate::policy::{Decision, Delivery, Refusal};
 use crate::wire::content::{ContentHeader, Property};
@@ -29,26 +31,6 @@ pub struct Planner<'a, 'p> {
     pub request: Request<'a>,
     pub header: &'p ContentHeader<'a>,
     pub decision: &'a Decision,
-}
-
-/// Which kind of [`Plan`] a publish gets.
-#[derive(Clone, Copy)]
-pub enum Way<'a> {
-    /// The original is kept to undo the rewriting in a return.
-    Stream {
-        delivery: &'a Delivery,
-        channel: ClientChannel,
-        keeps_original: bool,
-    },
-    Buffer,
-    Discard,
-}
-
-impl Way<'_> {
-    #[inline(always)]
-    pub fn takes_budget(self) -> bool {
-        matches!(self, Self::Buffer | Self::Stream { keeps_original: true, .. })
-    }
 }
 
 impl<'a> Planner<'a, '_> {
@@ -83,23 +65,6 @@ impl<'a> Planner<'a, '_> {
         newer.and_then(|it| it.refusal.clone()).map_or(Ok(()), Err)
     }
 
-    #[inline(always)]
-    pub fn way(&self) -> Way<'a> {
-        let via = self.request.via;
-        // In a transaction no fence can tell returns apart, so their bodies must.
-        let needs_body = via.wants_return() && via.is_transactional();
-        match &self.decision.deliveries[..] {
-            [delivery] if let Some(channel) = self.channel_for(delivery).filter(|_| !needs_body) => {
-                let keeps_original = via.wants_return()
-                    && (Some(self.decision.address(delivery)) != self.request.wire_address
-                        || changes_header(self.principal, self.header, delivery));
-                Way::Stream { delivery, channel, keeps_original }
-            }
-            [] if !via.wants_return() => Way::Discard,
-            _ => Way::Buffer,
-        }
-    }
-
     /// The client's own channel, if the delivery takes that.
     ///
     /// An optional copy takes a link even to home, so that its failure cannot close the client's channel.
@@ -113,39 +78,44 @@ impl<'a> Planner<'a, '_> {
             .then_some(channel)
     }
 
-    pub fn link_deliveries(&self) -> impl Iterator<Item = &'a Delivery> {
-        self.decision.deliveries.iter().filter(|delivery| self.channel_for(delivery).is_none())
-    }
-
-    /// `fingerprint` is that of the first delivery's address.
+    /// What the plan holds is charged to the budget. `fingerprint` is that of the first delivery's address.
     #[inline(always)]
     pub fn plan(
         &self,
-        way: Way<'a>,
         fingerprint: Fingerprint,
         rewriter: &'a mut Rewriter,
         budget: &Arc<Budget>,
         probes: &Probes,
-    ) -> Result<(Plan<'a>, OnReturn), Box<Refusal>> {
-        let (delivery, channel, keeps_original) = match way {
-            Way::Stream { delivery, channel, keeps_original } => (delivery, channel, keeps_original),
-            Way::Buffer => {
-                let copies = self.copies(rewriter, budget, probes)?;
-                let keeps_original = self.request.via.wants_return() && copies.returned.is_none();
-                return Ok((Plan::Buffer(copies), self.on_return(keeps_original, budget)));
-            }
-            Way::Discard => return Ok((Plan::Discard, OnReturn::Nothing)),
+    ) -> Result<(Plan<'a>, OnReturn), Box<Stop>> {
+        let wants_return = self.request.via.wants_return();
+        let (delivery, channel) = match &self.decision.deliveries[..] {
+            [only] if let Some(channel) = self.channel_for(only) => (only, channel),
+            [] if !wants_return => return Ok((Plan::Discard, OnReturn::Nothing)),
+            _ => return Ok((Plan::Buffer(self.copies(rewriter, budget, probes)?), OnReturn::Nothing)),
         };
+        let address = self.decision.address(delivery);
         let header = rewriter.header_for(self.principal, self.request.address, self.header, delivery);
         check_home_copy(header, channel)?;
-        let watch = if self.request.via.wants_return() {
-            let origin = if keeps_original { self.origin() } else { Origin::UNCHANGED };
-            Some(Watch { fingerprint: fingerprint.with_header(header), origin })
-        } else {
-            self.is_watched().then_some(Watch { fingerprint, origin: Origin::UNCHANGED })
-        };
-        let plan = Plan::Stream { address: self.decision.address(delivery), header, watch };
-        Ok((plan, self.on_return(keeps_original, budget)))
+        if !wants_return {
+            let watch = self.is_watched().then_some(Watch { fingerprint, origin: Origin::UNCHANGED });
+            return Ok((Plan::Stream { address, header, watch }, OnReturn::Nothing));
+        }
+        let is_changed = Some(address) != self.request.wire_address
+            || changes_header(self.principal, self.header, delivery);
+        // `UNCHANGED` saves a hash but can cost a fence, and a transaction has no fences.
+        let origin = if is_changed || channel.is_transactional { self.origin() } else { Origin::UNCHANGED };
+        let on_return = if is_changed { self.keep_original(budget)? } else { OnReturn::AsIs };
+        let watch = Some(Watch { fingerprint: fingerprint.with_header(header), origin });
+        Ok((Plan::Stream { address, header, watch }, on_return))
+    }
+
+    /// To undo the rewriting in a return.
+    #[inline(never)]
+    fn keep_original(self, budget: &Arc<Budget>) -> Result<OnReturn, Box<Stop>> {
+        let head = Head::new(self.request.address, self.header.payload);
+        let mut permit = Permit::new(self.principal.share_of(self.principal.caller.home, budget).clone());
+        self.request.urgency.room.take(&mut permit, head.size() + MESSAGE_OVERHEAD)?;
+        Ok(OnReturn::Restore(Box::new((head, permit))))
     }
 
     /// Takes `self` by value, so that the streaming path need not keep it in memory.
@@ -155,8 +125,9 @@ impl<'a> Planner<'a, '_> {
         rewriter: &mut Rewriter,
         budget: &Arc<Budget>,
         probes: &Probes,
-    ) -> Result<Box<Copies>, Box<Refusal>> {
-        let Self { principal, request: Request { address, via, .. }, header, decision } = self;
+    ) -> Result<Box<Copies>, Box<Stop>> {
+        let Self { principal, request: Request { address, via, arrived, urgency, .. }, header, decision } =
+            self;
         let mut list = SmallVec::<[Copy; 1]>::new();
         for delivery in &decision.deliveries {
             let (to, payload) = (
@@ -176,23 +147,24 @@ impl<'a> Planner<'a, '_> {
             let is_awaited = route == Route::Home || decision.awaits(delivery, via.asks_if_routed());
             list.push(Copy {
                 head: Head::new(to, payload),
+                upstream: delivery.upstream,
                 route,
                 is_optional: delivery.is_optional,
                 is_awaited,
             });
         }
-        let returned = list.is_empty().then(|| {
+        let original = via.wants_return().then(|| {
             let head = Head::new(address, header.payload);
-            // A return has no `BCC`.
-            if header.has_copies { restore(&head, &head) } else { head }
+            // With no copy, this is the return itself, and a return has no `BCC`.
+            if list.is_empty() && header.has_copies { restore(&head, &head, header.body_size) } else { head }
         });
-        let size = header.body_size as usize + list.iter().map(|copy| copy.head.size()).sum::<usize>();
+        let more = arrived.min(header.body_size as usize) + original.as_ref().map_or(0, Head::size);
         Ok(Box::new(Copies {
+            charges: Charges::take(&list, more, urgency.room, principal, budget)?,
             list,
             precision: self.precision(probes),
             has_unchecked_user: principal.has_unchecked_user(header),
-            permit: budget.acquire(size).into(),
-            returned,
+            original,
             origin: match decision.deliveries.len() {
                 _ if !via.wants_return() => Origin::UNCHANGED,
                 0 | 1 => self.origin(),
@@ -204,6 +176,8 @@ impl<'a> Planner<'a, '_> {
     /// For the copies of a message that is held whole.
     fn precision(&self, probes: &Probes) -> Option<Precision> {
         match self.request.via {
+            // No fence can go between the publishes of a transaction, so all are matched as the streamed ones are.
+            Via::Amqp { mandatory: true, channel, .. } if channel.is_transactional => Some(Precision::Header),
             Via::Amqp { mandatory: true, .. } => Some(Precision::Body),
             Via::Amqp { mandatory: false, .. } => self.is_watched().then_some(Precision::Address),
             Via::Http { mandatory } => {
@@ -233,15 +207,6 @@ impl<'a> Planner<'a, '_> {
     #[inline(always)]
     fn origin(&self) -> Origin {
         Origin::of(self.request.address, self.header)
-    }
-
-    #[inline(always)]
-    fn on_return(&self, keeps_original: bool, budget: &Arc<Budget>) -> OnReturn {
-        match self.request.via.wants_return() {
-            true if keeps_original => OnReturn::restoring(self.request.address, self.header.payload, budget),
-            true => OnReturn::AsIs,
-            false => OnReturn::Nothing,
-        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! A publish as a listener hands it to the pipeline: all but its body.
 
+use super::room::Room;
 use crate::auth::Principal;
 use crate::metrics::Protocol;
 use crate::wire::address::{Address, WireAddress};
@@ -12,7 +13,9 @@ pub struct Request<'a> {
     /// The payload of the header frame.
     pub header: &'a [u8],
     pub via: Via<'a>,
-    pub waivers: Waivers,
+    /// How many bytes of its body may be there already. They are charged at once.
+    pub arrived: usize,
+    pub urgency: Urgency,
 }
 
 #[derive(Clone, Copy)]
@@ -36,13 +39,11 @@ pub struct ClientChannel {
     pub in_flight: usize,
 }
 
-/// The pauses that this publish does not take, because waiting would do more harm than going on.
+/// For a publish that waiting would do more harm than going on.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Waivers {
-    /// It is still refused at twice the budget.
-    pub budget: bool,
-    pub share: bool,
-    pub rate: bool,
+pub struct Urgency {
+    pub room: Room,
+    pub skips_rate: bool,
 }
 
 impl<'a> Via<'a> {

@@ -97,7 +97,7 @@ fn rewrite_table(out: &mut Vec<u8>, published: Address<'_>, header: &ContentHead
 ///
 /// Only the parts in an [`Origin`](crate::backend::channel::Origin) are taken from `published`, so the result is the
 /// same for every publish that the return could be taken for.
-pub fn restore(published: &Head, returned: &Head) -> Head {
+pub fn restore(published: &Head, returned: &Head, body_size: u64) -> Head {
     let [Ok(sent), Ok(back)] = [published, returned].map(|head| ContentHeader::parse(head.header())) else {
         return returned.clone();
     };
@@ -112,6 +112,6 @@ pub fn restore(published: &Head, returned: &Head) -> Head {
         properties.unset(Property::Headers);
     }
     sent.user_id.into_iter().for_each(|user| properties.set(Property::UserId, user));
-    properties.put(&mut payload, back.body_size);
+    properties.put(&mut payload, body_size);
     Head::new(published.address().parts(), &payload)
 }

@@ -190,6 +190,11 @@ impl Snapshot {
         self.tenants.named.keys()
     }
 
+    /// How many tenants are lent keyway's own logins.
+    pub fn count_secrets(&self) -> usize {
+        self.tenants.by_secret.len()
+    }
+
     pub fn has_tenant(&self, name: &str) -> bool {
         self.tenants.named.contains_key(name)
     }

@@ -52,9 +52,14 @@ impl World {
     pub fn start(setup: Setup) -> Self {
         fastrand::seed(setup.seed);
         let network = Network::new(setup.broker_paths.clone(), setup.seed);
+        let app = AppState::start(setup.rules.compile(), Metrics::new(), network.clone());
+        // With small limits, its connections are then often short of buffers.
+        if setup.seed % 2 == 1 {
+            app.budget.set_reserve(0);
+        }
         Self {
             history: History { rules: vec![(0, setup.rules)], ..History::default() },
-            app: Some(AppState::start(setup.rules.compile(), Metrics::new(), network.clone())),
+            app: Some(app),
             served: TaskTracker::new(),
             clients: Vec::new(),
             callers: Vec::new(),
@@ -102,8 +107,8 @@ impl World {
                 note!("RELOAD changes {change:?}");
                 self.rules = self.rules.with(change);
                 let snapshot = self.rules.compile();
-                self.app().prepare(&snapshot).await;
-                self.app().swap(snapshot);
+                let prepared = self.app().prepare(&snapshot).await;
+                self.app().swap(snapshot, prepared);
                 self.history.rules.push((now, self.rules));
             }
             Step::Shutdown => self.shut_down(true),

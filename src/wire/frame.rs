@@ -14,7 +14,7 @@ pub const MAX_FRAME_MAX: usize = 1 << 20;
 pub const MAX_BROKER_PAYLOAD: usize = 8 << 20;
 
 const PREFIX: usize = 7;
-const END: u8 = 0xCE;
+pub(super) const END: u8 = 0xCE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -81,6 +81,31 @@ pub fn starts_with_body(input: &[u8], channel: u16, size: u64) -> bool {
         && input.first_chunk().is_some_and(|&start| u64::from_be_bytes(start) >> 8 == prefix)
 }
 
+/// If `input` from `start` on is an unfinished body frame, makes a whole frame of what is there and begins another.
+/// A body can be cut into frames anywhere, so this lets a large frame pass through a small buffer.
+pub fn finish_partial_body(input: &mut Vec<u8>, start: usize) {
+    let Some(&[3, c0, c1, s0, s1, s2, s3]) = input[start..].first_chunk::<PREFIX>() else { return };
+    let (channel, size) = (u16::from_be_bytes([c0, c1]), u32::from_be_bytes([s0, s1, s2, s3]) as usize);
+    let present = input.len() - start - PREFIX;
+    if (1..size).contains(&present) && size <= MAX_FRAME_MAX {
+        input[start..start + PREFIX].copy_from_slice(&prefix(Kind::Body, channel, present));
+        input.push(END);
+        input.extend_from_slice(&prefix(Kind::Body, channel, size - present));
+    }
+}
+
+/// The size of the frame that `input` starts with, if that is unfinished and is no body frame.
+pub fn unfinished_size(input: &[u8]) -> Option<usize> {
+    let &[kind, _, _, s0, s1, s2, s3] = input.first_chunk::<PREFIX>()?;
+    let size = u32::from_be_bytes([s0, s1, s2, s3]) as usize + OVERHEAD;
+    (kind != Kind::Body as u8 && input.len() < size).then_some(size)
+}
+
+pub(super) fn prefix(kind: Kind, channel: u16, size: usize) -> [u8; PREFIX] {
+    let ([c0, c1], [s0, s1, s2, s3]) = (channel.to_be_bytes(), (size as u32).to_be_bytes());
+    [kind as u8, c0, c1, s0, s1, s2, s3]
+}
+
 /// Appends one frame whose payload is what `fill` writes.
 #[inline(always)]
 pub fn put(out: &mut Vec<u8>, kind: Kind, channel: u16, fill: impl FnOnce(&mut Vec<u8>)) {
@@ -132,6 +157,24 @@ pub fn put_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_body_frame_can_be_finished_at_any_byte() {
+        let mut whole = Vec::new();
+        put_payload(&mut whole, Kind::Body, 513, b"hello");
+        for cut in 0..=whole.len() {
+            let (mut input, mut body, mut used) = ([b"x", &whole[..cut]].concat(), Vec::new(), 1);
+            finish_partial_body(&mut input, 1);
+            assert_eq!(Frame::split(&input[1..], 5).unwrap().is_some(), matches!(cut, 8..=11 | 13), "{cut}");
+            input.extend_from_slice(&whole[cut..]);
+            while let Some(frame) = Frame::split(&input[used..], 5).unwrap() {
+                assert!(frame.channel == 513 && !frame.payload().is_empty());
+                body.extend_from_slice(frame.payload());
+                used += frame.bytes.len();
+            }
+            assert_eq!((&body[..], used), (&b"hello"[..], input.len()));
+        }
+    }
 
     #[test]
     fn a_frame_appears_only_once_it_is_whole() {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use amq_protocol::protocol::connection::{Start, StartOk, Tune};
 use amq_protocol::types::generation::gen_field_table;
+use amq_protocol::types::parsing::parse_field_table;
 use amq_protocol::types::{AMQPValue, FieldTable};
 
 use super::Malformed;
@@ -111,6 +112,12 @@ pub fn usual_offer() -> Tune {
 pub fn encoded(properties: &FieldTable) -> Result<Box<[u8]>, Malformed> {
     let written = gen_field_table(properties)(Vec::new().into());
     Ok(written.map_err(|_| Malformed("a property's name holds a NUL"))?.write.into())
+}
+
+pub fn decoded(properties: &[u8]) -> Result<FieldTable, Malformed> {
+    parse_field_table(properties)
+        .map(|(_, table)| table)
+        .map_err(|_| Malformed("the client properties are no table"))
 }
 
 fn capabilities(properties: &FieldTable) -> Option<&FieldTable> {

@@ -6,6 +6,7 @@ use super::address::{Address, WireAddress};
 use super::content::ContentHeader;
 use super::frame::{self, Frame, Kind};
 use super::method;
+use super::output::Output;
 use super::{LARGEST_BODY, Malformed};
 
 /// A message without its body: the address and the content header, in one allocation.
@@ -38,6 +39,12 @@ impl Head {
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
+
+    /// The frames of the body must follow.
+    pub fn put_return(&self, out: &mut Vec<u8>, channel: u16) {
+        method::put_return(out, channel, self.address());
+        frame::put_payload(out, Kind::Header, channel, self.header());
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -57,9 +64,9 @@ impl Message {
         frame::put_content(out, channel, self.head.header(), &self.body, frame_max);
     }
 
-    pub fn put_return(&self, out: &mut Vec<u8>, channel: u16, frame_max: usize) {
-        method::put_return(out, channel, self.head.address());
-        frame::put_content(out, channel, self.head.header(), &self.body, frame_max);
+    pub fn put_return(&self, out: &mut Output, channel: u16, frame_max: usize) {
+        self.head.put_return(out, channel);
+        out.put_body(channel, &self.body, frame_max);
     }
 }
 

@@ -201,6 +201,7 @@ impl Code {
     pub const COMMAND_INVALID: Self = Self(503, "COMMAND_INVALID");
     pub const CHANNEL_ERROR: Self = Self(504, "CHANNEL_ERROR");
     pub const UNEXPECTED_FRAME: Self = Self(505, "UNEXPECTED_FRAME");
+    pub const RESOURCE_ERROR: Self = Self(506, "RESOURCE_ERROR");
     pub const NOT_ALLOWED: Self = Self(530, "NOT_ALLOWED");
     pub const NOT_IMPLEMENTED: Self = Self(540, "NOT_IMPLEMENTED");
     pub const INTERNAL_ERROR: Self = Self(541, "INTERNAL_ERROR");

@@ -3,10 +3,11 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::amqp::{Amqp, Event, encode, message};
+use crate::support::amqp::{Amqp, Class, Event, encode, message, tx};
 use crate::support::broker::{brokers, upstreams};
 use crate::support::node::free_address;
 use crate::support::process::Keyway;
+use crate::support::tunnel::{Tunnel, Weather};
 use crate::support::{PROMPTLY, eventually, within};
 use crate::{ACME, numbers};
 
@@ -19,6 +20,30 @@ fn rules(acme: &str) -> String {
 fn assert_arrives(direct: &mut Amqp, queue: &str, count: u32) {
     within(PROMPTLY, "all have arrived", || direct.counts(queue).0 >= count);
     assert_eq!(direct.drain_bodies(queue), numbers(1..=count.into()));
+}
+
+#[test]
+fn a_consumer_is_not_cancelled_while_the_broker_is_in_its_commit() {
+    let (mut direct, tunnel) = (brokers()[0].with_queue("dismissed.commit", "#"), Tunnel::to(brokers()[0].0));
+    let keyway = Keyway::start(
+        &(upstreams(tunnel.address, brokers()[1].0)
+            + "tenants.acme = { secret = 's3', home = 'a', unrestricted = true }"),
+    );
+    let mut client = keyway.client(ACME);
+    client.declare_queue("dismissed.jobs", json!({})).unwrap();
+    client.consume("dismissed.jobs").unwrap();
+    client.select_transactions();
+    // The broker then gets the commit and whatever keyway sends behind it at once.
+    tunnel.set(Weather::Frozen);
+    client.publish([message("dismissed.commit", "k", 1)]);
+    client.send(1, Class::Tx(tx::AMQPMethod::Commit(tx::Commit {})));
+    eventually("it is read", || keyway.metric("keyway_publishes_total", "") == 1);
+    keyway.signal(Signal::TERM);
+    eventually("its consumers are being ended", || keyway.logs().contains("Settling"));
+    tunnel.set(Weather::Clear);
+    assert!(matches!(client.event(), Event::Method(Class::Tx(tx::AMQPMethod::CommitOk(_)))));
+    assert!(client.dismissal().starts_with("320"));
+    assert_arrives(&mut direct, "dismissed.commit", 1);
 }
 
 #[test]

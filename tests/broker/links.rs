@@ -107,7 +107,7 @@ fn an_upstream_that_stays_away_fails_its_own_deliveries_and_no_others() {
 }
 
 #[test]
-fn a_full_buffer_pauses_amqp_and_turns_http_away_and_loses_nothing() {
+fn a_full_share_pauses_amqp_and_http_and_loses_nothing() {
     let mut direct = brokers()[1].with_queue("links.buffer", "#");
     let (keyway, tunnel) = fixture("links.buffer", "max_buffered_bytes = 100_000");
     tunnel.set(Weather::Frozen);
@@ -115,13 +115,17 @@ fn a_full_buffer_pauses_amqp_and_turns_http_away_and_loses_nothing() {
     let sent: Vec<Message> = (1..=100).map(|n| message("events", "far", format!("{n:10000}"))).collect();
     std::thread::scope(|scope| {
         scope.spawn(|| client.publish(sent.clone()));
-        eventually("the buffer fills", || keyway.metric("keyway_buffered_bytes", "") >= 51_000);
-        assert_eq!(keyway.publish(ACME, "events/far", "").problem(), "503 unavailable");
-        assert!(keyway.metric("keyway_publishes_total", "") <= 10);
+        eventually("the buffer fills", || keyway.metric("keyway_buffered_bytes", "") >= 30_000);
+        let posted = scope.spawn(|| keyway.publish(ACME, "events/far", &"x".repeat(10_000)));
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        assert!(keyway.metric("keyway_publishes_total", "") <= 5);
         tunnel.set(Weather::Clear);
+        assert_eq!(posted.join().unwrap().json()["routed"], true);
     });
     assert_eq!(client.confirms(1..=100).acked().len(), 100);
-    assert!(direct.drain("links.buffer").iter().map(|got| &got.body).eq(sent.iter().map(|sent| &sent.body)));
+    let arrived = direct.drain("links.buffer");
+    let over_amqp = arrived.iter().map(|got| &got.body).filter(|body| body[0] != b'x');
+    assert!(arrived.len() == 101 && over_amqp.eq(sent.iter().map(|sent| &sent.body)));
 }
 
 #[test]
@@ -134,12 +138,11 @@ fn a_stalled_upstream_leaves_room_for_the_others() {
     std::thread::scope(|scope| {
         scope.spawn(|| client.publish((1..=100).map(|n| message("events", "far", format!("{n:50000}")))));
         let batch = scope.spawn(|| keyway.batch(ACME, &format!("{line}\n").repeat(100)));
-        eventually("its share fills", || keyway.metric("keyway_buffered_bytes", "") >= 2_000_000);
+        eventually("its share fills", || keyway.metric("keyway_buffered_bytes", "") >= 1_300_000);
         for n in 1..=20 {
             assert_eq!(keyway.publish(ACME, "links.share/near", &n.to_string()).json()["routed"], true);
         }
-        assert_eq!(keyway.publish(ACME, "events/both", "").problem(), "503 unavailable");
-        assert!(keyway.metric("keyway_buffered_bytes", "") < 3_000_000);
+        assert!(keyway.metric("keyway_publishes_total", "") < 20 + 30);
         tunnel.set(Weather::Clear);
         assert_eq!(batch.join().unwrap().iter().filter(|result| result["routed"] == true).count(), 100);
     });
@@ -175,7 +178,7 @@ fn several_stalled_upstreams_with_many_publishers_still_leave_room() {
     let stalled: Vec<_> = ["b", "c"].repeat(30).into_iter().map(publish).collect();
     eventually("their shares fill", || keyway.metric("keyway_buffered_bytes", "") >= 600_000);
     assert_eq!(keyway.publish(ACME, "links.shares/near", "passes").json()["routed"], true);
-    assert!(keyway.metric("keyway_buffered_bytes", "") < 900_000);
+    assert!(keyway.metric("keyway_publishes_total", "") < 30);
 
     tunnel.set(Weather::Clear);
     stalled.into_iter().for_each(|mut client| assert_eq!(client.confirms(1..=1).acked(), [1]));

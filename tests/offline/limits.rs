@@ -10,6 +10,7 @@ use crate::support::amqp::{
     AMQPValue, Amqp, Basic, Channel, Class, Event, FieldTable, Options, basic, channel, encode, message,
     queue,
 };
+use crate::support::eventually;
 use crate::support::process::Keyway;
 use crate::support::scripted::{Scripted, State};
 use crate::{ACME, DEMO, FAR, NEAR, rules_before};
@@ -204,14 +205,32 @@ fn a_message_that_stops_arriving_is_refused_and_gives_its_budget_back() {
 }
 
 #[test]
-fn unfinished_messages_may_take_twice_the_buffer() {
-    let keyway = before_a_broker(131_072, "max_buffered_bytes = 100_000, publish_timeout = '60s'");
-    let mut client = (2..=5).fold(keyway.client(FAR), Amqp::with_channel);
-    for number in (1..=5).rev() {
-        client.write(&encode(&message("events", "k", "x".repeat(50_000)).frames(number, 4096)[..3]));
+fn unfinished_messages_on_one_connection_may_take_three_fifths_of_the_buffer() {
+    let keyway = before_a_broker(131_072, "max_buffered_bytes = 1_000_000, publish_timeout = '60s'");
+    let mut client = (2..=12).fold(keyway.client(FAR), Amqp::with_channel);
+    for number in (1..=12).rev() {
+        let frames = message("events", "k", "x".repeat(66_000)).frames(number, 4096);
+        client.write(&encode(&frames[..frames.len() - 1]));
     }
     assert_refused(&mut client, "exceed max_buffered_bytes");
-    assert!((200_000..210_000).contains(&keyway.metric("keyway_buffered_bytes", "")));
+    eventually("the rest is held", || {
+        (500_000..750_000).contains(&keyway.metric("keyway_buffered_bytes", ""))
+    });
+}
+
+#[test]
+fn a_body_is_charged_as_it_arrives_and_an_empty_frame_is_no_progress() {
+    let keyway = before_a_broker(131_072, "publish_timeout = '1s'");
+    let mut client = keyway.beating_client(FAR, 4);
+    client.write(&encode(&message("events", "k", "x".repeat(16 << 20)).frames(1, 4096)[..3]));
+    eventually("it is held", || keyway.metric("keyway_buffered_bytes", "") > 0);
+    for _ in 0..30 {
+        assert!(keyway.metric("keyway_buffered_bytes", "") < 10_000);
+        client.write(b"\x03\x00\x01\x00\x00\x00\x00\xCE");
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    assert_eq!(keyway.metric("keyway_buffered_bytes", ""), 0);
+    assert_refused(&mut client, "at 16 KiB a second");
 }
 
 #[test]

@@ -11,7 +11,10 @@ use foldhash::fast::RandomState;
 
 use crate::wire::address::{Address, WireAddress};
 use crate::wire::content::{CC, ContentHeader, ORIGINAL_EXCHANGE, ORIGINAL_KEY};
-use crate::wire::message::Message;
+use crate::wire::message::Head;
+
+/// Of a body, only so many bytes are hashed. Two that start alike and are equally long only cost a fence.
+pub(super) const HASHED_BODY: usize = 4096;
 
 pub(super) static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
@@ -62,17 +65,21 @@ impl Fingerprint {
         Self { hash: hasher.finish(), precision: Precision::Header }
     }
 
-    fn with_body(self, body: &[u8]) -> Self {
-        Self { hash: HASHER.hash_one((self.hash, body)), precision: Precision::Body }
-    }
-
+    /// `body` may end after [`HASHED_BODY`] bytes.
     #[inline]
-    pub fn of_message(message: &Message, precision: Precision) -> Self {
-        let address = Self::of_address(message.head.address());
+    pub fn of_message(head: &Head, body: &[u8], precision: Precision) -> Self {
+        let address = Self::of_address(head.address());
         match precision {
             Precision::Address => address,
-            Precision::Header => address.with_header(message.head.header()),
-            Precision::Body => address.with_header(message.head.header()).with_body(&message.body),
+            Precision::Header => address.with_header(head.header()),
+            Precision::Body => {
+                let (start, size) =
+                    (&body[..body.len().min(HASHED_BODY)], ContentHeader::body_size_of(head.header()).ok());
+                Self {
+                    hash: HASHER.hash_one((address.with_header(head.header()).hash, size, start)),
+                    precision,
+                }
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::fingerprint::{Fingerprint, Origin, Precision, Watch};
 use super::twins::{Twin, Twins};
 use crate::backend::TagMap;
-use crate::wire::message::Message;
+use crate::wire::message::Head;
 use crate::wire::method::Ack;
 
 const MOST_FORGOTTEN: usize = 1 << 16;
@@ -160,15 +160,19 @@ impl<T, F> InFlight<T, F> {
         self.by_tag.push(|| (fingerprint, value));
     }
 
+    /// Of the deliveries that the next return can be for. Between two fences, all have the same.
+    pub fn next_precision(&self) -> Option<Precision> {
+        let forgotten = self.forgotten.front().filter(|(tag, _)| *tag <= self.ceiling()).map(|it| it.1);
+        forgotten.or_else(|| self.returnable().next().map(|it| it.1)).map(|first| first.precision)
+    }
+
     /// `queued` is shown the mandatory deliveries before the returned one, which the broker has evidently routed.
-    pub fn returned(&mut self, message: &Message, queued: impl FnMut(&T)) -> Returned<'_, T> {
-        let ceiling = self.ceiling();
-        let forgotten = || self.forgotten.iter().take_while(|(tag, _)| *tag <= ceiling).map(|it| it.1);
-        // Between two fences, all have one precision.
-        let Some(first) = forgotten().chain(self.returnable().map(|it| it.1)).next() else {
+    pub fn returned(&mut self, head: &Head, body: &[u8], queued: impl FnMut(&T)) -> Returned<'_, T> {
+        let (ceiling, Some(precision)) = (self.ceiling(), self.next_precision()) else {
             return Returned::Forgotten;
         };
-        let returned = Fingerprint::of_message(message, first.precision);
+        let forgotten = || self.forgotten.iter().take_while(|(tag, _)| *tag <= ceiling).map(|it| it.1);
+        let returned = Fingerprint::of_message(head, body, precision);
         if let Some(index) = forgotten().position(|sent| sent == returned) {
             self.forgotten.drain(..=index);
             return Returned::Forgotten;
@@ -179,18 +183,17 @@ impl<T, F> InFlight<T, F> {
         };
         let found = self.returnable().find(|(_, sent, _)| *sent == returned).or_else(only).map(|it| it.0);
         let transaction = self.asked.as_mut().and_then(|asked| asked.transactions.front_mut());
-        let found = match transaction
-            .map(|(_, twins)| twins.identify(returned, message.head.header(), self.last_returned))
-        {
-            None | Some(Twin::First) => found,
-            Some(Twin::Tag(tag)) => Some(tag),
-            Some(Twin::Unclear) => None,
-        };
+        let found =
+            match transaction.map(|(_, twins)| twins.identify(returned, head.header(), self.last_returned)) {
+                None | Some(Twin::First) => found,
+                Some(Twin::Tag(tag)) => Some(tag),
+                Some(Twin::Unclear) => None,
+            };
         let Some(tag) = found else {
-            if first.precision != Precision::Address {
+            if precision != Precision::Address {
                 self.asked.get_or_insert_default().is_unrecognizable = true;
             }
-            return Returned::Unclear(first.precision);
+            return Returned::Unclear(precision);
         };
         self.returnable().take_while(|it| it.0 < tag).map(|it| it.2).for_each(queued);
         self.last_returned = tag;
@@ -257,6 +260,7 @@ impl<T, F> InFlight<T, F> {
 
     pub fn shrink_to_fit(&mut self) {
         self.by_tag.shrink_to_fit();
+        self.fences.shrink_to_fit();
         if let Some(asked) = &mut self.asked {
             if self.by_tag.is_empty() && self.forgotten.is_empty() {
                 asked.unfenced.clear();
@@ -264,6 +268,17 @@ impl<T, F> InFlight<T, F> {
             asked.unfenced.shrink_to_fit();
             asked.transactions.shrink_to_fit();
         }
+    }
+
+    /// Roughly the memory that it holds.
+    #[inline]
+    pub fn held(&self) -> usize {
+        let asked = self.asked.as_ref().map_or(0, |asked| {
+            // Earlier transactions are committed, and end by themselves.
+            let twins = asked.transactions.back().map_or(0, |(_, twins)| twins.held());
+            17 * asked.unfenced.capacity() + 1024 * asked.transactions.len() + twins
+        });
+        self.by_tag.held() + self.fences.capacity() * size_of::<(u64, F)>() + asked
     }
 
     pub fn last_tag(&self) -> u64 {
@@ -286,7 +301,7 @@ mod tests {
     use super::*;
     use crate::testing::header_with;
     use crate::wire::address::Address;
-    use crate::wire::message::Head;
+    use crate::wire::message::Message;
 
     fn message(key: &str, headers: Value, body: &'static str) -> Message {
         let head = Head::new(Address { exchange: b"e", key: key.as_bytes() }, &header_with(&headers));
@@ -294,7 +309,7 @@ mod tests {
     }
 
     fn send(in_flight: &mut InFlight<()>, message: &Message, precision: Precision) {
-        let fingerprint = Fingerprint::of_message(message, precision);
+        let fingerprint = Fingerprint::of_message(&message.head, &message.body, precision);
         let watch = Watch { fingerprint, origin: Origin::UNCHANGED };
         if in_flight.needs_fence_before(watch) {
             in_flight.note_fence(());
@@ -310,7 +325,7 @@ mod tests {
     }
 
     fn tag_for(in_flight: &mut InFlight<()>, message: &Message) -> Result<u64, &'static str> {
-        match in_flight.returned(message, |()| {}) {
+        match in_flight.returned(&message.head, &message.body, |()| {}) {
             Returned::For { tag, .. } => Ok(tag),
             Returned::Unclear(_) => Err("unclear"),
             Returned::Forgotten => Err("forgotten"),

@@ -1,6 +1,7 @@
 //! Telling apart the publishes of one transaction that share a fingerprint.
 //!
-//! Their returns all wait for the commit, so no fence can go between them. What is left to go by is their other headers.
+//! Their returns all wait for the commit, so no fence can go between them. What is left to go by is their other headers,
+//! and the size of their bodies.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -52,7 +53,7 @@ impl Twins {
         self.names.extend(headers.entries().map(|(name, _)| HASHER.hash_one(name)));
         let origin = Some(origin).filter(|origin| *origin != Origin::ONE_OF_SEVERAL);
         let (alone, shown) =
-            (Group { origin, headers: Some(HASHER.hash_one(headers.0)) }, self.hash_shown(headers));
+            (Group { origin, headers: Some(HASHER.hash_one(headers.0)) }, self.hash_shown(header));
         self.by_fingerprint.entry(fingerprint.hash).or_insert(alone).join(alone);
         let (group, tags) =
             self.by_headers.entry((fingerprint.hash, shown)).or_insert((alone, VecDeque::new()));
@@ -65,7 +66,7 @@ impl Twins {
         if self.by_fingerprint.get(&returned.hash).is_none_or(|group| group.is_first_right()) {
             return Twin::First;
         }
-        match self.by_headers.get_mut(&(returned.hash, self.hash_shown(headers_of(header)))) {
+        match self.by_headers.get_mut(&(returned.hash, self.hash_shown(header))) {
             Some((group, tags)) if group.is_first_right() => std::iter::from_fn(|| tags.pop_front())
                 .find(|tag| *tag > last_returned)
                 .map_or(Twin::Unclear, Twin::Tag),
@@ -73,13 +74,19 @@ impl Twins {
         }
     }
 
+    /// Roughly the memory that it holds.
+    pub fn held(&self) -> usize {
+        48 * self.by_fingerprint.capacity() + 128 * self.by_headers.capacity() + 9 * self.names.capacity()
+    }
+
     /// The broker sorts headers, drops `BCC`, and keeps the first of a repeated name.
-    fn hash_shown(&self, headers: Table<'_>) -> u64 {
-        let mut seen = HashSet::default();
+    fn hash_shown(&self, header: &[u8]) -> u64 {
+        let (headers, mut seen) = (headers_of(header), HashSet::default());
+        let size = HASHER.hash_one(ContentHeader::body_size_of(header).ok());
         let shown = headers.entries().filter(|(name, _)| {
             *name != BCC && self.names.contains(&HASHER.hash_one(name)) && seen.insert(*name)
         });
-        shown.map(|(name, value)| HASHER.hash_one((name, value.bytes))).fold(0, u64::wrapping_add)
+        shown.map(|(name, value)| HASHER.hash_one((name, value.bytes))).fold(size, u64::wrapping_add)
     }
 }
 

@@ -65,15 +65,12 @@ impl Greeted {
         }
     }
 
-    pub(super) async fn log_in(
-        mut self,
-        login: &Login,
-        mut properties: FieldTable,
-    ) -> Result<LoggedIn, StepError> {
-        // Without it, a wrong password looks like a dead broker.
-        handshake::add_capability(&mut properties, "authentication_failure_close");
+    pub(super) async fn log_in(mut self, login: &Login, properties: &[u8]) -> Result<LoggedIn, StepError> {
         let (since, mut size) = (Instant::now(), 0);
         let step = async {
+            let mut properties = handshake::decoded(properties)?;
+            // Without it, a wrong password looks like a dead broker.
+            handshake::add_capability(&mut properties, "authentication_failure_close");
             self.socket.send(AMQPMethod::StartOk(login.start_ok(properties)))?;
             size = self.socket.backlog();
             match self.socket.receive().await? {

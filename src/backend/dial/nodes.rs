@@ -19,8 +19,8 @@ use crate::net::{HandshakeError, Network, Socket, tls};
 const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Nodes<'a> {
-    upstream: &'a Upstream,
-    backends: &'a Backends,
+    pub upstream: &'a Upstream,
+    pub backends: &'a Backends,
     pub must_look_remote: bool,
     endpoints: vec::IntoIter<&'a Endpoint>,
     /// The endpoint that is being tried, and its addresses that are left.

@@ -8,13 +8,14 @@ use tokio::time::Instant;
 use super::connection::HomeConnection;
 use super::consumers::Consumers;
 use super::last_queue::LastQueue;
-use crate::backend::channel::{BrokerChannel, Event, Mode, Observer};
+use crate::backend::channel::{BrokerChannel, Event, Mode, Observer, ReturnPart};
 use crate::metrics::{Delivered, UpstreamMetrics};
 use crate::policy::Refusal;
 use crate::wire::Malformed;
 use crate::wire::command::Command;
 use crate::wire::content::ContentHeader;
 use crate::wire::frame::{Frame, Kind};
+use crate::wire::message::Head;
 use crate::wire::method::{Close, Method, MethodId};
 
 /// Without confirms, deliveries are settled by a fence after so many of them.
@@ -34,6 +35,8 @@ pub struct HomeChannel {
     awaited_unbinds: VecDeque<bool>,
     /// Whether deliveries without confirms hold budget, or hold up a close, until the next fence.
     wants_fence: bool,
+    /// Unanswered `tx.commit`. Meanwhile RabbitMQ closes the whole connection over any method but a close.
+    open_commits: u32,
     timing: Timing,
 }
 
@@ -70,6 +73,8 @@ pub enum ChannelEvent {
     Relay,
     /// The client gets this method, which has no arguments.
     Reply(MethodId),
+    /// The client gets a return with this head. The frames of its body are relayed.
+    Return(Box<Head>),
     /// The broker closed the channel.
     Failed(Box<Close>),
     /// The broker has answered our close.
@@ -86,6 +91,7 @@ impl HomeChannel {
             awaited_replies: 1,
             awaited_unbinds: VecDeque::new(),
             wants_fence: false,
+            open_commits: 0,
             timing: Timing::Due,
         }
     }
@@ -101,6 +107,12 @@ impl HomeChannel {
         let is_answered = select.id == MethodId::CONFIRM_SELECT && !select.flag()?;
         self.awaited_replies = self.awaited_replies.saturating_add(is_answered.into());
         Ok(self.broker.select(select, out))
+    }
+
+    /// For the client's `tx.commit` or `tx.rollback`.
+    pub fn end_transaction(&mut self, method: Method<'_>, out: &mut Vec<u8>) {
+        self.open_commits = self.open_commits.saturating_add((method.id == MethodId::TX_COMMIT).into());
+        self.broker.send_as_fence(method, Fence::Clients, out);
     }
 
     pub fn send_command(
@@ -133,11 +145,10 @@ impl HomeChannel {
         unbind.put(out, self.broker.number());
     }
 
-    pub fn open_requests(&self) -> usize {
-        self.broker.in_flight().open_fences()
-            + self.last_queue.open_requests()
-            + self.awaited_unbinds.len()
-            + self.consumers.open_requests()
+    /// Roughly the memory that it holds for what the client has set up or asked for, apart from publishes.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.consumers.held() + self.last_queue.held() + self.awaited_unbinds.capacity()
     }
 
     /// Sends what could not be sent in the middle of a message. A pause in reading must not keep it back.
@@ -168,7 +179,7 @@ impl HomeChannel {
 
     #[inline]
     pub fn write_cancels(&mut self, out: &mut Vec<u8>) {
-        if self.consumers.has_work() && self.broker.is_open() {
+        if self.consumers.has_work() && self.broker.is_open() && self.open_commits == 0 {
             self.consumers.write(out, self.broker.number());
         }
     }
@@ -228,10 +239,14 @@ impl HomeChannel {
         out: &mut Vec<u8>,
     ) -> Result<ChannelEvent, Malformed> {
         if frame.kind != Kind::Method {
-            self.broker.handle_content(frame, observer, &connection.metrics)?;
-            return Ok(ChannelEvent::Handled);
+            return Ok(match self.broker.handle_content(frame, observer, &connection.metrics)? {
+                ReturnPart::Nothing => ChannelEvent::Handled,
+                ReturnPart::Head(head) => ChannelEvent::Return(head),
+                ReturnPart::Body => ChannelEvent::Relay,
+            });
         }
         let method = Method::parse(frame.payload())?;
+        self.open_commits = self.open_commits.saturating_sub((method.id == MethodId::TX_COMMIT_OK).into());
         Ok(match self.broker.handle_method(method, observer, &connection.metrics, out)? {
             Event::Handled => {
                 if let Timing::Running { tag, sent } = self.timing
@@ -294,6 +309,7 @@ impl HomeChannel {
     pub fn can_insert_answers(&self) -> bool {
         use BrokerFrameState::{Body, Header};
         self.awaited_replies == 0
+            && !self.broker.is_relaying_return()
             && !matches!(self.incoming, Header { is_relayed: true } | Body { is_relayed: true, .. })
     }
 

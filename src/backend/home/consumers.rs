@@ -2,50 +2,33 @@
 //!
 //! A consumer is forgotten only once the broker has confirmed its end.
 
+mod table;
+
 use std::collections::VecDeque;
 
 use tokio::time::Instant;
 
-use crate::key::{KeyBuf, REPLY_QUEUE};
 use crate::policy::Refusal;
 use crate::wire::Malformed;
 use crate::wire::command::Command;
 use crate::wire::method::{self, Ack, Method, MethodId};
+use table::{Consumer, State, Table};
 
 const MAX_CONSUMERS: usize = 65_536;
 
 #[derive(Default)]
 pub struct Consumers {
-    list: Vec<Consumer>,
+    table: Table,
     last_serial: u64,
     /// The serials of the unanswered `basic.consume`.
     awaited: VecDeque<u64>,
+    /// The serials of those that keyway may have to cancel.
+    unwanted: Vec<u64>,
     /// Whether a cancel or the requeue may be waiting to be sent.
     has_work: bool,
     unacked: Unacked,
     /// Set while consumers are being ended, since their deliveries may have to be withheld.
     stopping: Option<Stopping>,
-}
-
-struct Consumer {
-    serial: u64,
-    /// Empty until the broker has chosen one.
-    tag: KeyBuf,
-    queue: KeyBuf,
-    is_no_ack: bool,
-    is_revoked: bool,
-    state: State,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Active,
-    /// keyway has yet to send its cancel.
-    Unwanted,
-    /// `is_awaited` says whether the client gets the `cancel-ok`.
-    Cancelled {
-        is_awaited: bool,
-    },
 }
 
 /// An upper bound on the deliveries that the client has not settled.
@@ -82,13 +65,6 @@ impl Unacked {
     }
 }
 
-impl Consumer {
-    /// Later publishes may need a direct reply-to consumer, and it takes nothing from a queue.
-    fn takes_from_queue(&self) -> bool {
-        *self.queue != *REPLY_QUEUE
-    }
-}
-
 impl Consumers {
     /// None is left, and the broker has taken back all that they held.
     pub fn requeued() -> Self {
@@ -96,13 +72,9 @@ impl Consumers {
         Self { stopping: Some(stopping), ..Self::default() }
     }
 
-    pub fn open_requests(&self) -> usize {
-        self.awaited.len()
-    }
-
     /// For a `basic.consume`, which is given a tag if it has none and `nowait` would hide the broker's.
     pub fn add(&mut self, consume: &mut Command) -> Result<(), Refusal> {
-        if self.list.len() == MAX_CONSUMERS {
+        if self.table.len() == MAX_CONSUMERS {
             return Err(Refusal::Unsupported("a channel can have at most 65536 consumers"));
         }
         self.last_serial += 1;
@@ -111,9 +83,10 @@ impl Consumers {
         } else if consume.names[1].is_empty() {
             consume.names[1] = format!("keyway.ctag-{}", self.last_serial).as_bytes().into();
         }
-        let ([queue, tag, _], is_no_ack) = (consume.names.clone(), consume.is_no_ack());
-        let (serial, state) = (self.last_serial, State::Active);
-        self.list.push(Consumer { serial, tag, queue, is_no_ack, is_revoked: false, state });
+        let (queue, tag, is_no_ack) =
+            (consume.names[0][..].into(), consume.names[1][..].into(), consume.is_no_ack());
+        let consumer = Consumer { tag, queue, is_no_ack, is_revoked: false, state: State::Active };
+        self.table.insert(self.last_serial, consumer);
         self.unacked.is_counted |= !is_no_ack;
         self.unacked.is_from_stream |= consume.arguments().get(b"x-stream-offset").is_some();
         Ok(())
@@ -124,10 +97,14 @@ impl Consumers {
     }
 
     pub fn handle_consume_ok(&mut self, tag: &[u8]) {
-        let serial = self.awaited.pop_front();
-        if let Some(consumer) = self.list.iter_mut().rev().find(|it| Some(it.serial) == serial) {
-            consumer.tag = tag.into();
-            self.has_work |= consumer.state == State::Unwanted;
+        let Some(serial) = self.awaited.pop_front() else { return };
+        if self
+            .table
+            .update(serial, |consumer| consumer.tag = tag.into())
+            .is_some_and(|it| it.state == State::Unwanted)
+        {
+            self.unwanted.push(serial);
+            self.has_work = true;
         }
     }
 
@@ -139,7 +116,8 @@ impl Consumers {
         channel: u16,
     ) -> Result<(), Malformed> {
         let (tag, is_awaited) = method::parse_cancel(cancel.arguments)?;
-        let running = self.running(tag).next().map(|it| it.state = State::Cancelled { is_awaited });
+        let running = self.running(tag).next();
+        running.and_then(|serial| self.table.update(serial, |it| it.state = State::Cancelled { is_awaited }));
         method::put_cancel(out, channel, tag, is_awaited || running.is_some());
         Ok(())
     }
@@ -147,29 +125,31 @@ impl Consumers {
     /// After a consumer timeout RabbitMQ 4.3 sends this but keeps the consumer, so keyway cancels it for good.
     pub fn handle_broker_cancel(&mut self, tag: &[u8]) {
         let mut running = self.running(tag);
-        let (Some(consumer), successor) = (running.next(), running.next()) else { return };
-        let (serial, has_successor) = (consumer.serial, successor.is_some());
-        consumer.state = State::Unwanted;
+        let (Some(serial), successor) = (running.next(), running.next()) else { return };
         drop(running);
-        self.has_work = true;
         // The client has used the tag again, so a cancel would end the wrong consumer.
-        self.list.retain(|it| !(has_successor && it.serial == serial));
+        if successor.is_some() {
+            drop(self.table.remove(serial))
+        } else {
+            self.mark_unwanted(serial)
+        }
+        self.has_work = true;
     }
 
-    /// An empty tag names no consumer: it would stand for those that are still waiting for theirs.
-    fn running(&mut self, tag: &[u8]) -> impl Iterator<Item = &mut Consumer> {
-        let is_running = move |it: &&mut Consumer| {
-            !tag.is_empty() && *it.tag == *tag && !matches!(it.state, State::Cancelled { .. })
-        };
-        self.list.iter_mut().filter(is_running)
+    fn mark_unwanted(&mut self, serial: u64) {
+        self.table.update(serial, |consumer| consumer.state = State::Unwanted);
+        self.unwanted.push(serial);
+    }
+
+    fn running(&self, tag: &[u8]) -> impl Iterator<Item = u64> {
+        self.table.with_tag(tag, false).map(|(serial, _)| serial)
     }
 
     /// Whether the client gets it too.
     pub fn handle_cancel_ok(&mut self, tag: &[u8]) -> bool {
-        let is_cancelled = |it: &Consumer| *it.tag == *tag && matches!(it.state, State::Cancelled { .. });
-        let Some(index) = self.list.iter().position(is_cancelled) else { return true };
-        let ended = self.list.remove(index);
-        self.stopping.take_if(|it| !it.is_for_all && !self.list.iter().any(|consumer| consumer.is_revoked));
+        let cancelled = self.table.with_tag(tag, true).next().map(|(serial, _)| serial);
+        let Some(ended) = cancelled.and_then(|serial| self.table.remove(serial)) else { return true };
+        self.stopping.take_if(|it| !it.is_for_all && self.table.counts().revoked == 0);
         self.has_work |= self.stopping.is_some();
         ended.state == State::Cancelled { is_awaited: true }
     }
@@ -192,7 +172,9 @@ impl Consumers {
     #[cold]
     fn handle_late_delivery(&mut self, delivery: Method<'_>) -> bool {
         let tag = delivery.leading_name().unwrap_or_default();
-        let consumer = self.list.iter().find(|it| *it.tag == *tag && it.takes_from_queue());
+        let mut with_tag =
+            self.table.with_tag(tag, true).take(1).chain(self.table.with_tag(tag, false).take(1));
+        let consumer = with_tag.find_map(|(_, it)| it.takes_from_queue().then_some(it));
         let (Some(consumer), Some(stopping)) = (consumer, &mut self.stopping) else { return true };
         stopping.has_no_ack_delivery |= consumer.is_no_ack;
         consumer.is_no_ack || !consumer.is_revoked
@@ -221,8 +203,13 @@ impl Consumers {
         if requeue && stopping.requeue == Requeue::NotWanted {
             stopping.requeue = Requeue::Wanted;
         }
-        let active = self.list.iter_mut().filter(|it| it.state == State::Active && it.takes_from_queue());
-        active.for_each(|consumer| consumer.state = State::Unwanted);
+        if self.table.counts().active > 0 {
+            let active =
+                self.table.iter().filter(|(_, it)| it.state == State::Active && it.takes_from_queue());
+            Vec::from_iter(active.map(|(serial, _)| serial))
+                .into_iter()
+                .for_each(|serial| self.mark_unwanted(serial));
+        }
         self.has_work = true;
     }
 
@@ -232,16 +219,17 @@ impl Consumers {
         now: Instant,
         mut permit: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut first = Ok(());
-        for consumer in self.list.iter_mut().filter(|it| it.takes_from_queue()) {
+        let (mut first, mut revoked) = (Ok(()), Vec::new());
+        for (serial, consumer) in self.table.iter().filter(|(_, it)| it.takes_from_queue()) {
             let permitted = permit(&consumer.queue);
-            consumer.is_revoked |= permitted.is_err();
+            revoked.extend(permitted.is_err().then_some(serial));
             // One that is ending by itself is no reason to close the channel.
             if consumer.state == State::Active {
                 first = first.and(permitted);
             }
         }
-        if self.list.iter().any(|consumer| consumer.is_revoked) {
+        revoked.into_iter().for_each(|serial| _ = self.table.update(serial, |it| it.is_revoked = true));
+        if self.table.counts().revoked > 0 {
             self.stopping.get_or_insert_default().revoked_at.get_or_insert(now);
         }
         first.inspect_err(|_| self.stop(false))
@@ -257,9 +245,13 @@ impl Consumers {
         if !std::mem::take(&mut self.has_work) {
             return;
         }
-        for consumer in self.list.iter_mut().filter(|it| it.state == State::Unwanted && !it.tag.is_empty()) {
-            method::put_cancel(out, channel, &consumer.tag, true);
-            consumer.state = State::Cancelled { is_awaited: false };
+        for serial in std::mem::take(&mut self.unwanted) {
+            self.table.update(serial, |consumer| {
+                if consumer.state == State::Unwanted && !consumer.tag.is_empty() {
+                    method::put_cancel(out, channel, &consumer.tag, true);
+                    consumer.state = State::Cancelled { is_awaited: false };
+                }
+            });
         }
         // The requeue waits for the last cancel, or a consumer would be given the messages again.
         let is_due = !self.is_consuming() && self.unacked.can_be_requeued();
@@ -275,12 +267,12 @@ impl Consumers {
     }
 
     pub fn is_consuming(&self) -> bool {
-        self.list.iter().any(Consumer::takes_from_queue)
+        self.table.counts().on_queues > 0
     }
 
     /// Whether a message that is on its way would be lost if the client heard no more.
     pub fn has_no_ack_consumer(&self) -> bool {
-        self.list.iter().any(|it| it.is_no_ack && it.takes_from_queue())
+        self.table.counts().no_ack > 0
     }
 
     /// Whether it keeps messages from other consumers.
@@ -290,9 +282,14 @@ impl Consumers {
 
     /// Since when a consumer has been running without its grant, and whether it needs no acks.
     pub fn revoked(&self) -> Option<(Instant, bool)> {
-        let mut revoked = self.list.iter().filter(|it| it.is_revoked).peekable();
-        revoked.peek()?;
-        Some((self.stopping.as_ref()?.revoked_at?, revoked.any(|it| it.is_no_ack)))
+        let counts = self.table.counts();
+        Some((self.stopping.as_ref()?.revoked_at.filter(|_| counts.revoked > 0)?, counts.revoked_no_ack > 0))
+    }
+
+    /// Roughly the memory that it holds.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.table.counts().bytes + 8 * (self.awaited.capacity() + self.unwanted.capacity())
     }
 
     /// Whether a consumer that should have ended has got a message without an ack, since the last call.

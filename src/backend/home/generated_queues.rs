@@ -19,6 +19,12 @@ impl GeneratedQueues {
         &self.names
     }
 
+    /// Roughly the memory that it holds. RabbitMQ's names fit in a [`KeyBuf`] itself.
+    #[inline]
+    pub fn held(&self) -> usize {
+        (self.names.capacity() + self.order.capacity()) * size_of::<KeyBuf>()
+    }
+
     pub fn insert(&mut self, name: &[u8]) {
         if self.order.len() == MOST {
             self.order.retain(|name| self.names.contains(name));

@@ -19,8 +19,9 @@ impl LastQueue {
         self.name.as_deref().unwrap_or_default()
     }
 
-    pub fn open_requests(&self) -> usize {
-        self.awaited.len()
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.awaited.capacity()
     }
 
     pub fn note_declare(&mut self, declare: &Command) {

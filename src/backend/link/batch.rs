@@ -7,11 +7,10 @@ use smallvec::SmallVec;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::backend::budget::OVERHEAD;
 use crate::backend::channel::{Fingerprint, Origin, Precision, Watch};
-use crate::backend::{CloseKind, Failure, Permit};
+use crate::backend::{CloseKind, Failure};
 use crate::policy::Caller;
-use crate::wire::message::Message;
+use crate::wire::message::{Head, Message};
 
 pub type OutboundMessages = SmallVec<[Box<OutboundMessage>; 1]>;
 pub type Confirms = SmallVec<[(PublishId, Confirm); 1]>;
@@ -23,6 +22,8 @@ pub struct Batch {
     pub caller: Arc<Caller>,
     /// So has each [period](super::Link::period).
     pub period: u64,
+    /// Whether the rules have other tenants that would use the same link.
+    pub is_shared: bool,
     pub timeout: Duration,
     pub reply: Reply,
     pub messages: OutboundMessages,
@@ -30,7 +31,7 @@ pub struct Batch {
     pub unsettled: TaskTrackerToken,
 }
 
-/// One whole copy of a publish, on its way to a broker.
+/// One whole copy of a publish, on its way to a broker. Its body holds its part of the budget.
 #[derive(Debug)]
 pub struct OutboundMessage {
     pub message: Message,
@@ -42,8 +43,8 @@ pub struct OutboundMessage {
     pub is_optional: bool,
     /// `None` if nobody waits for its confirm.
     pub publish_id: Option<PublishId>,
-    /// Shared by the copies of one message, as its body is.
-    pub permit: Arc<Permit>,
+    /// Whether a connection that was lost has carried it, so that the broker may have it already.
+    pub was_sent: bool,
 }
 
 /// Where a batch's confirms go.
@@ -73,17 +74,17 @@ pub struct PublishId {
 pub enum Confirm {
     Acked,
     /// Acked, but no queue took it.
-    Returned(Box<Message>),
+    Returned(Box<Head>),
     Failed(Arc<Failure>),
 }
 
 impl Confirm {
     /// The return, if there is one, and how the delivery ended.
     #[inline]
-    pub fn into_parts(self) -> (Option<Box<Message>>, Result<(), Arc<Failure>>) {
+    pub fn into_parts(self) -> (Option<Box<Head>>, Result<(), Arc<Failure>>) {
         match self {
             Self::Acked => (None, Ok(())),
-            Self::Returned(message) => (Some(message), Ok(())),
+            Self::Returned(head) => (Some(head), Ok(())),
             Self::Failed(failure) => (None, Err(failure)),
         }
     }
@@ -108,7 +109,7 @@ impl Batch {
 impl OutboundMessage {
     #[inline]
     pub fn watch(&self, origin: Origin) -> Option<Watch> {
-        let fingerprint = Fingerprint::of_message(&self.message, self.precision?);
+        let fingerprint = Fingerprint::of_message(&self.message.head, &self.message.body, self.precision?);
         Some(Watch { fingerprint, origin })
     }
 
@@ -116,18 +117,13 @@ impl OutboundMessage {
     pub(super) fn failed(self, failure: Failure) -> Confirm {
         match failure {
             Failure::Refused(error) if self.is_optional && error.kind == CloseKind::NotFound => {
-                Confirm::Returned(self.message.into())
+                Confirm::Returned(self.message.head.into())
             }
             failure if self.is_optional && failure.is_refusal() => {
                 Confirm::Failed(Failure::Unavailable(failure.to_string()).into())
             }
             failure => Confirm::Failed(failure.into()),
         }
-    }
-
-    #[inline]
-    pub(super) fn share_of_budget(&self) -> usize {
-        if self.is_optional { 0 } else { self.message.size() + OVERHEAD }
     }
 }
 

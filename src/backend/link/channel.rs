@@ -1,7 +1,7 @@
 //! One channel of a link: the messages that wait for it, and which of them must travel alone.
 //!
 //! A channel error costs the confirms of everything in flight. So a message that the broker may well refuse
-//! is sent alone, with a fence behind it. The fence's answer shows that the broker took it.
+//! is sent alone. Its confirm shows that the broker took it, and if that is slow, so does a fence's answer.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -21,6 +21,7 @@ use crate::wire::content::ContentHeader;
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::message::Message;
 use crate::wire::method::{Close, Method, MethodId};
+use crate::wire::output::Output;
 
 /// The least that a version of RabbitMQ allows by default.
 const USUAL_LARGEST_BODY: usize = 16 << 20;
@@ -35,12 +36,15 @@ pub struct ChannelKey {
 
 pub struct LinkChannel {
     pub key: ChannelKey,
-    pub broker: BrokerChannel<PendingMessage>,
+    /// A fence carries the tag of the message that travels alone before it, or 0.
+    pub broker: BrokerChannel<PendingMessage, u64>,
     pub waiting: VecDeque<PendingMessage>,
     state: State,
     /// `None` until the broker has taken a message here, and so shown that the exchange can be used.
     accepted: Option<Demands>,
     pub last_used: Instant,
+    /// How many messages may be in flight.
+    pub window: usize,
     /// Whether it is in the queue of channels that have something to write.
     pub is_listed: bool,
 }
@@ -78,6 +82,10 @@ impl ChannelKey {
         names.push(is_optional.into());
         Self { names, period }
     }
+
+    pub fn tenant(&self) -> &[u8] {
+        self.names.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
 }
 
 impl Users {
@@ -93,7 +101,16 @@ impl LinkChannel {
         let mut broker = BrokerChannel::open(number, out);
         broker.select(Method { id: MethodId::CONFIRM_SELECT, arguments: &[0] }, out);
         let (waiting, state) = (VecDeque::new(), State::Opening);
-        Self { key, broker, waiting, state, accepted: None, last_used: now, is_listed: false }
+        Self {
+            key,
+            broker,
+            waiting,
+            state,
+            accepted: None,
+            last_used: now,
+            window: usize::MAX,
+            is_listed: false,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -106,7 +123,8 @@ impl LinkChannel {
     }
 
     fn enter(&mut self, state: State) {
-        tracing::debug!(channel = self.broker.number(), from = ?self.state, to = ?state, "link channel");
+        let to = if state == State::Ready { "Ready" } else { "Isolating" };
+        tracing::debug!(channel = self.broker.number(), to, "link channel");
         self.state = state;
     }
 
@@ -125,25 +143,36 @@ impl LinkChannel {
         let can_go = |next: &PendingMessage| {
             self.broker.in_flight().is_empty() || self.new_demands(&next.outbound).is_none()
         };
-        self.is_ready() && self.waiting.front().is_some_and(can_go)
+        self.is_ready()
+            && self.broker.in_flight().len() < self.window
+            && self.waiting.front().is_some_and(can_go)
     }
 
-    pub fn send_next(&mut self, frame_max: usize, batches: &mut PendingBatches, out: &mut Vec<u8>) {
+    pub fn send_next(&mut self, frame_max: usize, batches: &mut PendingBatches, out: &mut Output) {
         debug_assert!(self.can_send(), "a message is sent out of turn");
         let Some(pending) = self.waiting.pop_front() else { return };
         let (size, limit) = (pending.outbound.message.head.header().len(), frame_max - frame::OVERHEAD);
         if size > limit {
             return batches.fail(pending, Failure::Unsendable(Refusal::HeaderTooLarge { size, limit }));
         }
-        if pending.was_sent {
+        if pending.outbound.was_sent {
             batches.metrics.resends.inc();
         }
         let (demands, watch) =
             (self.new_demands(&pending.outbound), pending.outbound.watch(Origin::UNCHANGED));
         self.broker.publish(&pending.outbound.message, watch, frame_max, out).track(|| pending);
         if let Some(demands) = demands {
-            self.broker.fence((), out);
             self.enter(State::Isolating(demands));
+        }
+    }
+
+    /// At each tick. A slow queue's confirm must not hold up the messages behind one that travels alone.
+    pub fn fence_if_isolating(&mut self, out: &mut Vec<u8>) {
+        if matches!(self.state, State::Isolating(_))
+            && self.broker.is_open()
+            && self.broker.in_flight().open_fences() == 0
+        {
+            self.broker.fence(self.broker.in_flight().last_tag(), out);
         }
     }
 
@@ -156,23 +185,32 @@ impl LinkChannel {
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
         if frame.kind != Kind::Method {
-            return self.broker.handle_content(frame, batches, metrics);
+            return self.broker.handle_content(frame, batches, metrics).map(drop);
         }
         let method = Method::parse(frame.payload())?;
         match (self.broker.handle_method(method, batches, metrics, out)?, &self.state) {
             (Event::Other, State::Opening) if method.id == MethodId::CONFIRM_SELECT_OK => {
                 self.enter(State::Ready)
             }
-            (Event::FenceAnswered(()), &State::Isolating(demands))
-                if self.broker.in_flight().open_fences() == 0 =>
+            (Event::FenceAnswered(tag), &State::Isolating(demands))
+                if tag == self.broker.in_flight().last_tag() =>
             {
-                self.accepted = Some(demands);
-                self.enter(State::Ready);
+                self.accept(demands)
+            }
+            (Event::Handled, &State::Isolating(demands))
+                if method.is_confirm() && self.broker.in_flight().is_empty() =>
+            {
+                self.accept(demands)
             }
             (Event::Failed(close), _) => self.handle_error(*close, batches),
             _ => {}
         }
         Ok(())
+    }
+
+    fn accept(&mut self, demands: Demands) {
+        self.accepted = Some(demands);
+        self.enter(State::Ready);
     }
 
     fn handle_error(&mut self, close: Close, batches: &mut PendingBatches) {

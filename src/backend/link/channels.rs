@@ -3,24 +3,32 @@
 //! A channel error costs the confirms of everything in flight on that channel. So each tenant and
 //! exchange has a channel of its own, and so have its optional copies.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::connection::Tune;
+use bytes::Buf;
 use tokio::time::Instant;
 
 use super::batch::Batch;
 use super::channel::{ChannelKey, LinkChannel};
-use super::pending::{PendingBatches, PendingMessage};
-use crate::backend::{CloseKind, Failure, Permit};
+use super::pending::{PendingBatches, PendingMessage, Sender};
+use crate::backend::{CloseKind, Failure};
 use crate::metrics::{Counted, UpstreamMetrics};
 use crate::wire::Malformed;
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::method::{Close, Method, MethodId};
+use crate::wire::output::Output;
 
 /// How long an unused channel, and then an unused link, stays open.
 pub const IDLE: Duration = Duration::from_secs(60);
+/// On a link that tenants share, a channel has no more in flight for each [`USUAL_HANDSHAKE`] that the broker is away.
+/// With more, RabbitMQ would stop reading the whole connection for one slow queue.
+const SHARED_WINDOW: usize = 256;
+const USUAL_HANDSHAKE: Duration = Duration::from_millis(20);
+/// Once half the channels of a shared link are in use, the rest are for tenants that have fewer than this.
+const FEW_CHANNELS: usize = 8;
 
 pub struct LinkChannels {
     state: State,
@@ -32,7 +40,12 @@ pub struct LinkChannels {
     unassigned: VecDeque<PendingMessage>,
     /// The channels that have something to write.
     runnable: VecDeque<usize>,
+    /// How many of `by_key` each tenant has.
+    by_tenant: foldhash::HashMap<Box<[u8]>, usize>,
     newest_period: u64,
+    shared_window: usize,
+    /// Whether a message that waits may be a suspect.
+    has_suspects: bool,
     batches: PendingBatches,
     metrics: Arc<UpstreamMetrics>,
 }
@@ -48,7 +61,7 @@ enum State {
 pub enum Ended {
     /// It is shutting down or was told to close. What is unconfirmed can be sent again.
     Gracefully(Close),
-    /// It objects to something that was sent, which must not be sent again.
+    /// It objects to something that was sent.
     Objecting(Close),
 }
 
@@ -93,7 +106,10 @@ impl LinkChannels {
             by_key: foldhash::HashMap::default(),
             unassigned: VecDeque::new(),
             runnable: VecDeque::new(),
+            by_tenant: foldhash::HashMap::default(),
             newest_period: 0,
+            shared_window: SHARED_WINDOW,
+            has_suspects: false,
             batches: PendingBatches::new(metrics.clone()),
             metrics,
         }
@@ -107,8 +123,8 @@ impl LinkChannels {
         !self.unassigned.is_empty() || self.channels.iter().flatten().any(|it| !it.waiting.is_empty())
     }
 
-    pub fn accept(&mut self, batch: Batch, share: Permit, now: Instant) {
-        self.unassigned.extend(self.batches.accept(batch, share, now));
+    pub fn accept(&mut self, batch: Batch, now: Instant) {
+        self.unassigned.extend(self.batches.accept(batch, now));
     }
 
     /// Call after anything that may have settled a message.
@@ -116,13 +132,15 @@ impl LinkChannels {
         self.batches.send_confirms(now);
     }
 
-    pub fn connected(&mut self, limits: Tune) {
+    pub fn connected(&mut self, limits: Tune, handshake: Duration) {
+        self.shared_window =
+            SHARED_WINDOW * (handshake.div_duration_f32(USUAL_HANDSHAKE) as usize).clamp(1, 64);
         debug_assert!(self.channels.is_empty(), "a channel has outlived its connection");
         self.state.enter(State::Connected(limits));
     }
 
-    /// What was unconfirmed goes back in the queue, ahead of what came later.
-    pub fn disconnected(&mut self, cause: String) {
+    /// What was unconfirmed goes back in the queue, ahead of what came later. There is no `cause` if keyway closed it.
+    pub fn disconnected(&mut self, cause: Option<String>) {
         let mut queue = VecDeque::new();
         for mut channel in self.channels.drain(..).flatten() {
             queue.extend(channel.broker.take_unsettled().map(PendingMessage::for_resending));
@@ -131,15 +149,42 @@ impl LinkChannels {
         queue.append(&mut self.unassigned);
         self.unassigned = queue;
         self.by_key.clear();
+        self.by_tenant.clear();
         self.runnable.clear();
-        self.state.enter(State::Disconnected { cause: Some(cause) });
+        self.state.enter(State::Disconnected { cause });
     }
 
-    pub fn fail_sent(&mut self, cause: &Close) {
-        let failure = Failure::Unknown(format!("the broker closed the connection: {cause}"));
-        for pending in self.channels.iter_mut().flatten().flat_map(|it| it.broker.take_unsettled()) {
-            self.batches.fail(pending, failure.clone());
+    /// In place of [`LinkChannels::disconnected`], when a message in flight may be why the connection was lost.
+    ///
+    /// A message that was in flight alone fails. Gives the tenants that must leave the link, and their batches.
+    pub fn broken(
+        &mut self,
+        cause: String,
+        is_objection: bool,
+        now: Instant,
+    ) -> (BTreeSet<String>, Vec<Batch>) {
+        let (mut sent, mut tenants) = (Vec::new(), BTreeSet::new());
+        self.channels.iter_mut().flatten().for_each(|channel| sent.extend(channel.broker.take_unsettled()));
+        // A socket can be lost for many reasons, but hardly twice over the same messages.
+        let is_blamed = is_objection || sent.iter().any(|pending| pending.outbound.was_sent);
+        let is_alone = sent.len() == 1 && (is_objection || sent[0].is_suspect);
+        self.disconnected(Some(cause.clone()));
+        for mut pending in sent.into_iter().rev() {
+            let sender = self.batches.sender_of(&pending);
+            tenants.extend((is_blamed && sender.is_shared).then(|| sender.tenant.to_owned()));
+            pending.is_suspect |= is_blamed && !sender.is_shared;
+            self.has_suspects |= pending.is_suspect;
+            match is_alone {
+                true => self.batches.fail(pending, Failure::Unknown(cause.clone())),
+                false => self.unassigned.push_front(pending.for_resending()),
+            }
         }
+        let is_leaving =
+            |pending: &mut PendingMessage| tenants.contains(self.batches.sender_of(pending).tenant);
+        let mut staying = Vec::from(std::mem::take(&mut self.unassigned));
+        let leaving = staying.extract_if(.., is_leaving).collect();
+        self.unassigned = staying.into();
+        (tenants, self.batches.take_back(leaving, now))
     }
 
     pub fn fail_unsent(&mut self, failure: &Failure) {
@@ -151,7 +196,11 @@ impl LinkChannels {
 
     /// Fails what is past its deadline. `hold` is why [`LinkChannels::write`] is not being called, if it is not.
     pub fn expire(&mut self, now: Instant, hold: Option<&str>) {
-        let cause = self.state.cause().or(hold).unwrap_or("it is not keeping up");
+        let cause = self.state.cause().or(hold).unwrap_or(if self.state.limits().is_some() {
+            "it is not keeping up"
+        } else {
+            "it is being dialed"
+        });
         let expire_unsent = |queue: &mut VecDeque<PendingMessage>, batches: &mut PendingBatches| {
             for pending in std::mem::take(queue) {
                 if pending.deadline > now {
@@ -174,31 +223,38 @@ impl LinkChannels {
         }
     }
 
+    pub fn fence_isolated(&mut self, out: &mut Vec<u8>) {
+        self.channels.iter_mut().flatten().for_each(|channel| channel.fence_if_isolating(out));
+    }
+
     /// Closes the idle channels that have long been so or whose period is over, or all of them when channels are short.
     pub fn close_idle(&mut self, now: Instant, out: &mut Vec<u8>) {
         let channel_max = self.state.limits().map_or(0, |limits| limits.channel_max);
-        let are_short = !self.unassigned.is_empty() && self.by_key.len() >= channel_max.into();
+        let are_short = !self.unassigned.is_empty() && self.by_key.len() >= usize::from(channel_max) / 2;
         for channel in self.channels.iter_mut().flatten().filter(|channel| channel.is_idle()) {
             if are_short || channel.key.period < self.newest_period || now - channel.last_used > IDLE {
                 channel.broker.close("unused", out);
-                self.by_key.remove(&channel.key);
+                forget(&channel.key, &mut self.by_key, &mut self.by_tenant);
             }
         }
     }
 
     /// Appends what can be sent, until `out` has grown by about `room` bytes.
-    pub fn write(&mut self, now: Instant, out: &mut Vec<u8>, room: usize) {
+    pub fn write(&mut self, now: Instant, out: &mut Output, room: usize) {
         let State::Connected(Tune { channel_max, frame_max, .. }) = self.state else { return };
         for _ in 0..self.unassigned.len() {
             let Some(pending) = self.unassigned.pop_front() else { break };
             self.assign(pending, channel_max, now, out);
         }
-        let full = out.len() + room;
-        while out.len() < full
+        if self.has_suspects && self.send_suspect(frame_max as usize, out) {
+            return;
+        }
+        let full = out.remaining() + room;
+        while out.remaining() < full
             && let Some(index) = self.runnable.pop_front()
         {
             let Some(channel) = &mut self.channels[index] else { continue };
-            while out.len() < full && channel.can_send() {
+            while out.remaining() < full && channel.can_send() {
                 channel.send_next(frame_max as usize, &mut self.batches, out);
             }
             channel.is_listed = false;
@@ -206,17 +262,39 @@ impl LinkChannels {
         }
     }
 
+    /// Sends the next one, once nothing else is in flight. False if none is left.
+    #[cold]
+    fn send_suspect(&mut self, frame_max: usize, out: &mut Output) -> bool {
+        if self.channels.iter().flatten().any(|channel| !channel.broker.in_flight().is_empty()) {
+            return true;
+        }
+        let is_next = |channel: &&mut LinkChannel| channel.waiting.front().is_some_and(|it| it.is_suspect);
+        let Some(channel) = self.channels.iter_mut().flatten().find(is_next) else {
+            self.has_suspects = self.unassigned.iter().any(|pending| pending.is_suspect);
+            return false;
+        };
+        if channel.can_send() {
+            channel.send_next(frame_max, &mut self.batches, out);
+        }
+        true
+    }
+
     fn assign(&mut self, pending: PendingMessage, channel_max: u16, now: Instant, out: &mut Vec<u8>) {
         let exchange = pending.outbound.message.head.address().parts().exchange;
-        let (tenant, period) = self.batches.tenant_and_period(&pending);
+        let Sender { tenant, period, is_shared } = self.batches.sender_of(&pending);
         let key = ChannelKey::new(tenant, exchange, pending.outbound.is_optional, period);
         self.newest_period = self.newest_period.max(period);
         let known = self.by_key.get(&key).copied();
-        let index =
-            known.or_else(|| self.channels.iter().position(Option::is_none)).unwrap_or(self.channels.len());
-        if index >= channel_max.into() {
+        let has_too_many = || {
+            let count = self.by_tenant.get(tenant.as_bytes());
+            is_shared && self.by_key.len() >= usize::from(channel_max) / 2 && count >= Some(&FEW_CHANNELS)
+        };
+        let free = || self.channels.iter().position(Option::is_none).unwrap_or(self.channels.len());
+        let Some(index) =
+            known.or_else(|| (!has_too_many()).then(free)).filter(|&index| index < channel_max.into())
+        else {
             return self.unassigned.push_back(pending);
-        }
+        };
         self.channels.resize_with(self.channels.len().max(index + 1), || None);
         let channel = self.channels[index].get_or_insert_with(|| {
             let number = index as u16 + 1;
@@ -227,9 +305,10 @@ impl LinkChannels {
                 "link channel opens"
             );
             self.by_key.insert(key.clone(), index);
+            *self.by_tenant.entry(key.tenant().into()).or_default() += 1;
             LinkChannel::open(key, number, now, out)
         });
-        channel.last_used = now;
+        (channel.last_used, channel.window) = (now, if is_shared { self.shared_window } else { usize::MAX });
         channel.waiting.push_back(pending);
         list_if_ready(channel, index, &mut self.runnable);
     }
@@ -288,10 +367,21 @@ impl LinkChannels {
         self.unassigned = std::mem::take(&mut channel.waiting);
         // After an idle close, the key may have a new channel already.
         if self.by_key.get(&channel.key) == Some(&index) {
-            self.by_key.remove(&channel.key);
+            forget(&channel.key, &mut self.by_key, &mut self.by_tenant);
         }
         self.channels[index] = None;
         Ok(())
+    }
+}
+
+fn forget(
+    key: &ChannelKey,
+    by_key: &mut foldhash::HashMap<ChannelKey, usize>,
+    by_tenant: &mut foldhash::HashMap<Box<[u8]>, usize>,
+) {
+    by_key.remove(key);
+    if by_tenant.get_mut(key.tenant()).is_some_and(|count| (*count -= 1, *count == 0).1) {
+        by_tenant.remove(key.tenant());
     }
 }
 

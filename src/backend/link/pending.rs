@@ -1,23 +1,24 @@
 //! A link's unsettled batches. Confirms are collected here, so that each publisher is woken once for many.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::batch::{Batch, Confirm, Confirms, OutboundMessage, Reply};
+use super::batch::{Batch, Confirm, Confirms, OutboundMessage, OutboundMessages, Reply};
 use crate::backend::channel::{Observer, Precision};
-use crate::backend::{Failure, Permit, TagMap};
+use crate::backend::{Failure, TagMap};
 use crate::metrics::{Delivered, UpstreamMetrics};
 use crate::policy::Caller;
-use crate::wire::message::Message;
+use crate::wire::message::Head;
 
 /// A message that a link has accepted and not yet settled.
 pub struct PendingMessage {
     pub outbound: Box<OutboundMessage>,
     pub deadline: Instant,
-    /// Whether an earlier connection carried it, so that the broker may have it already.
-    pub was_sent: bool,
+    /// Whether it may be what made the broker close the last connection. It is then sent alone.
+    pub is_suspect: bool,
     was_returned: WasReturned,
     batch: u64,
 }
@@ -35,12 +36,19 @@ struct PendingBatch {
     accepted: Instant,
     reply: Reply,
     unsettled: usize,
-    share: Permit,
-    _token: TaskTrackerToken,
-    /// These two are since the last [`PendingBatches::send_confirms`].
+    is_shared: bool,
+    token: TaskTrackerToken,
+    /// Since the last [`PendingBatches::send_confirms`].
     confirms: Confirms,
-    freed: usize,
     is_listed: bool,
+}
+
+/// Of a message's batch.
+#[derive(Default)]
+pub struct Sender<'a> {
+    pub tenant: &'a str,
+    pub period: u64,
+    pub is_shared: bool,
 }
 
 pub struct PendingBatches {
@@ -53,8 +61,9 @@ pub struct PendingBatches {
 }
 
 impl PendingMessage {
-    pub fn for_resending(self) -> Self {
-        Self { was_sent: true, was_returned: WasReturned::No, ..self }
+    pub fn for_resending(mut self) -> Self {
+        self.outbound.was_sent = true;
+        Self { was_returned: WasReturned::No, ..self }
     }
 }
 
@@ -65,8 +74,7 @@ impl PendingBatches {
 
     pub fn accept(
         &mut self,
-        Batch { caller, period, timeout, reply, messages, unsettled: _token }: Batch,
-        share: Permit,
+        Batch { caller, period, is_shared, timeout, reply, messages, unsettled: token }: Batch,
         now: Instant,
     ) -> impl Iterator<Item = PendingMessage> + use<> {
         debug_assert!(!messages.is_empty(), "an empty batch would never be settled");
@@ -76,15 +84,14 @@ impl PendingBatches {
             accepted: now,
             reply,
             unsettled: messages.len(),
-            share,
-            _token,
+            is_shared,
+            token,
             confirms: Confirms::new(),
-            freed: 0,
             is_listed: false,
         });
         let (deadline, was_returned) = (now + timeout, WasReturned::No);
         let pending =
-            move |outbound| PendingMessage { outbound, deadline, was_sent: false, was_returned, batch };
+            move |outbound| PendingMessage { outbound, deadline, is_suspect: false, was_returned, batch };
         messages.into_iter().map(pending)
     }
 
@@ -94,14 +101,42 @@ impl PendingBatches {
     }
 
     #[inline]
-    pub fn tenant_and_period(&mut self, pending: &PendingMessage) -> (&str, u64) {
-        self.open.get_mut(pending.batch).map_or(("", 0), |open| (&open.caller.name, open.period))
+    pub fn sender_of(&mut self, pending: &PendingMessage) -> Sender<'_> {
+        let open = self.open.get_mut(pending.batch);
+        open.map_or(Sender::default(), |it| Sender {
+            tenant: &it.caller.name,
+            period: it.period,
+            is_shared: it.is_shared,
+        })
+    }
+
+    /// Makes batches again of all that is left of some, in their order, for another link.
+    pub fn take_back(&mut self, messages: Vec<PendingMessage>, now: Instant) -> Vec<Batch> {
+        self.send_confirms(now);
+        let mut by_batch = BTreeMap::<_, OutboundMessages>::new();
+        messages
+            .into_iter()
+            .for_each(|it| by_batch.entry((it.batch, it.deadline)).or_default().push(it.outbound));
+        let rebuild = |((batch, deadline), messages): ((u64, Instant), OutboundMessages)| {
+            let PendingBatch { caller, period, reply, token, unsettled, .. } = self.open.take(batch)?;
+            debug_assert_eq!(unsettled, messages.len(), "a batch is split between two links");
+            Some(Batch {
+                caller,
+                period,
+                is_shared: false,
+                timeout: deadline - now,
+                reply,
+                messages,
+                unsettled: token,
+            })
+        };
+        by_batch.into_iter().filter_map(rebuild).collect()
     }
 
     /// For a message that was sent on an earlier connection, any failure becomes "it may have arrived".
     pub fn fail(&mut self, pending: PendingMessage, failure: Failure) {
         self.metrics.deliveries.add(Delivered::Failed, 1);
-        let failure = if pending.was_sent { Failure::Unknown(failure.to_string()) } else { failure };
+        let failure = if pending.outbound.was_sent { Failure::Unknown(failure.to_string()) } else { failure };
         self.settle(pending, |outbound| outbound.failed(failure));
     }
 
@@ -110,7 +145,6 @@ impl PendingBatches {
         debug_assert!(self.open.contains(pending.batch), "a message has outlived its batch");
         let Some(open) = self.open.get_mut(pending.batch) else { return };
         open.unsettled -= 1;
-        open.freed += pending.outbound.share_of_budget();
         if let Some(id) = pending.outbound.publish_id {
             open.confirms.push((id, confirm(*pending.outbound)));
         }
@@ -127,7 +161,6 @@ impl PendingBatches {
         for batch in self.listed.drain(..) {
             let Some(open) = self.open.get_mut(batch) else { continue };
             open.is_listed = false;
-            open.share.shrink(std::mem::take(&mut open.freed));
             open.reply.send(std::mem::take(&mut open.confirms));
             if open.unsettled == 0 {
                 self.open.take(batch);
@@ -145,19 +178,22 @@ impl Observer<PendingMessage> for PendingBatches {
         let failure = match pending.was_returned {
             _ if !is_ack => Failure::Nacked,
             WasReturned::No => return self.settle(pending, |_| Confirm::Acked),
-            WasReturned::Yes if pending.was_sent && pending.outbound.precision == Some(Precision::Body) => {
+            WasReturned::Yes
+                if pending.outbound.was_sent && pending.outbound.precision == Some(Precision::Body) =>
+            {
                 Failure::Unknown(
                     "it reached no queue when it was sent again, but may have the first time".into(),
                 )
             }
-            WasReturned::Yes => return self.settle(pending, |it| Confirm::Returned(it.message.into())),
+            WasReturned::Yes => return self.settle(pending, |it| Confirm::Returned(it.message.head.into())),
             WasReturned::Perhaps => Failure::unclear_return(),
         };
         self.settle(pending, |outbound| outbound.failed(failure));
     }
 
-    fn returned(&mut self, pending: &mut PendingMessage, _: Message) {
+    fn returned(&mut self, pending: &mut PendingMessage, _: &Head) -> Option<Head> {
         pending.was_returned = WasReturned::Yes;
+        None
     }
 
     fn perhaps_returned(&mut self, pending: &mut PendingMessage) {

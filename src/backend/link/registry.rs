@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{Link, LinkKey};
-use crate::backend::{Backends, Failure};
+use crate::backend::Backends;
 use crate::config::Upstream;
 
-/// Links for logins that clients bring along. Those with keyway's own login are bounded by the rules.
+/// The connections of links with logins that clients bring. Those with keyway's own login are bounded by the rules.
 const MAX_LINKS: usize = 1024;
 
 pub struct Links {
@@ -20,6 +21,7 @@ pub struct Links {
     pub(super) backends: Arc<Backends>,
     pub(super) tasks: TaskTracker,
     pub(super) closing: CancellationToken,
+    slots: Arc<Semaphore>,
 }
 
 impl Links {
@@ -29,6 +31,7 @@ impl Links {
             backends,
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
+            slots: Semaphore::new(MAX_LINKS).into(),
         })
     }
 
@@ -42,29 +45,26 @@ impl Links {
 
     /// Closes the links and warm connections that an upstream has in reserve. False if there are none.
     pub fn make_room(&self, upstream: &str) -> bool {
-        let open = self.open.lock();
-        let spare = open
-            .iter()
-            .filter(|(key, link)| key.upstream.name == upstream && link.status.is_spare.load(Relaxed));
-        let count = spare.inspect(|(_, link)| link.status.must_make_room.store(true, Relaxed)).count();
+        let count = self.close_spare(|key| key.upstream.name == upstream);
         self.backends.pool.make_room(upstream) || count > 0
     }
 
-    pub(super) fn get_or_insert(
-        &self,
-        key: LinkKey,
-        start: impl FnOnce(&LinkKey) -> Link,
-    ) -> Result<Link, Failure> {
-        let mut open = self.open.lock();
-        if let Some(link) = open.get(&key) {
-            return Ok(link.clone());
-        }
-        if open.len() >= MAX_LINKS && key.is_foreign {
-            return Err(Failure::Unavailable(format!("keyway already has links for {MAX_LINKS} logins")));
-        }
-        let link = start(&key);
-        open.insert(key, link.clone());
-        Ok(link)
+    /// For a link that is about to dial. With none left, the spare ones close, so that there is one at the next try.
+    pub(super) fn take_slot(&self, key: &LinkKey) -> Result<Option<OwnedSemaphorePermit>, String> {
+        key.is_foreign.then(|| self.slots.clone().try_acquire_owned()).transpose().map_err(|_| {
+            self.close_spare(|key| key.is_foreign);
+            format!("keyway already has links for {MAX_LINKS} logins")
+        })
+    }
+
+    fn close_spare(&self, is_meant: impl Fn(&LinkKey) -> bool) -> usize {
+        let open = self.open.lock();
+        let spare = open.iter().filter(|(key, link)| link.status.is_spare.load(Relaxed) && is_meant(key));
+        spare.inspect(|(_, link)| link.status.must_make_room.store(true, Relaxed)).count()
+    }
+
+    pub(super) fn get_or_insert(&self, key: LinkKey, start: impl FnOnce(&LinkKey) -> Link) -> Link {
+        self.open.lock().entry(key).or_insert_with_key(start).clone()
     }
 
     /// Ends once every link has settled its messages and closed.

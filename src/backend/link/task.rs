@@ -1,7 +1,7 @@
 //! Drives a link's [`LinkChannels`]: dialing on demand, reconnecting, and closing when idle.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
@@ -10,13 +10,15 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, Interval};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 use tracing::Instrument;
 
+use super::apart::Apart;
 use super::channels::{Ended, IDLE, LinkChannels};
 use super::login::{LoginCheck, RECHECK_MARGIN};
 use super::{Link, LinkKey, Links, Request, Status};
 use crate::backend::dial::{DialError, Opened};
-use crate::backend::{Failure, LOGIN_LIFETIME};
+use crate::backend::{Failure, LOGIN_LIFETIME, Permit, Purpose};
 use crate::metrics::UpstreamMetrics;
 use crate::net::{Beat, Socket, every};
 use crate::panics;
@@ -25,6 +27,7 @@ use crate::wire::method::{Close, Code};
 /// How often a write is put off while more messages keep coming.
 const MOST_YIELDS: u8 = 3;
 const TICK: Duration = Duration::from_millis(100);
+const IDLE_TICK: Duration = Duration::from_secs(2);
 /// The jitter adds up to as much again, so the pauses between dials grow to between one and two seconds.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(50))
@@ -33,6 +36,15 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .without_max_times();
 /// How much is encoded for one write.
 const WRITE_BYTES: usize = 192 << 10;
+
+/// How a connection was lost, each with its cause.
+enum Loss {
+    /// The broker is stopping or silent, or was told to close it.
+    Closed(String),
+    /// The broker has closed it over something that was sent.
+    Objection(String),
+    Socket(String),
+}
 
 pub(super) struct Task {
     links: Arc<Links>,
@@ -43,6 +55,8 @@ pub(super) struct Task {
     verifications: Vec<oneshot::Sender<Result<(), Failure>>>,
     metrics: Arc<UpstreamMetrics>,
     channels: LinkChannels,
+    apart: Apart,
+    closing: Pin<Box<WaitForCancellationFutureOwned>>,
     /// Why the channels are not sending, when it is for want of a login check.
     hold: Option<&'static str>,
     ticks: Interval,
@@ -59,6 +73,8 @@ impl Task {
         requests: mpsc::UnboundedReceiver<Request>,
     ) -> Self {
         Self {
+            closing: Box::pin(links.closing.clone().cancelled_owned()),
+            apart: Apart::default(),
             links,
             key,
             requests,
@@ -78,7 +94,7 @@ impl Task {
     pub async fn run(mut self) {
         static IDS: AtomicU64 = AtomicU64::new(1);
         let (id, upstream, user) = (IDS.fetch_add(1, Relaxed), &self.key.upstream.name, &self.key.login.user);
-        let span = tracing::debug_span!(parent: None, "link", id, upstream, user);
+        let span = tracing::debug_span!(parent: None, "link", id, upstream, user, tenant = self.key.only_for);
         while panics::survive_async(self.serve().instrument(span.clone())).await.is_none() {
             // Dropping a message tells its publisher that its fate is unknown.
             self.channels = LinkChannels::new(self.metrics.clone());
@@ -92,47 +108,90 @@ impl Task {
         while poll_fn(|cx| self.poll_demand(cx)).await {
             let (key, links, started) = (self.key.clone(), self.links.clone(), Instant::now());
             let (backends, upstream) = (&links.backends, &key.upstream.name);
-            let dial = key.dial(backends, "link").open_in(&key.vhost, || links.make_room(upstream));
-            let cause = match self.meanwhile(dial).await {
-                Ok(opened) => {
-                    let Err(cause) = self.use_connection(opened).await else { continue };
-                    tracing::warn!(upstream, cause, "link lost");
-                    backends.topologies.invalidate(upstream);
-                    backends.probe_signals.of(&key.upstream).report_trouble();
-                    cause
+            let dial = async {
+                let slot = links.take_slot(&key).map_err(DialError::Unreachable)?;
+                let opened =
+                    key.dial(backends, "link").open_in(&key.vhost, || links.make_room(upstream)).await?;
+                Ok((opened, slot))
+            };
+            let mut refusal = None;
+            match self.meanwhile(dial).await {
+                Ok((opened, _slot)) => {
+                    let Err(loss) = self.use_connection(opened).await else { continue };
+                    if self.handle_loss(loss) {
+                        continue;
+                    }
                 }
                 Err(DialError::Refused(close) | DialError::Unacceptable(close)) => {
-                    self.refuse(&Failure::Login(close.into()));
-                    continue;
+                    self.refuse(refusal.insert(Failure::Login(close.into())));
                 }
                 Err(error @ (DialError::Full(_) | DialError::Unreachable(_))) => {
                     self.answer_verifications(Err(&Failure::Unavailable(format!(
                         "the broker is unavailable: {error}"
                     ))));
-                    error.to_string()
+                    self.channels.disconnected(Some(error.to_string()));
                 }
-            };
-            self.channels.disconnected(cause);
+            }
             self.channels.send_confirms(Instant::now());
             if started.elapsed() > IDLE {
                 backoff = BACKOFF.build();
             }
-            self.meanwhile(tokio::time::sleep(backoff.next().unwrap_or_default())).await;
+            let mut pause = pin!(tokio::time::sleep(backoff.next().unwrap_or_default()));
+            poll_fn(|cx| {
+                self.poll_requests(cx);
+                // A client's own login is tried again for the next request, since its user may have just been made.
+                if let Some(refusal) = &refusal {
+                    if self.key.is_foreign {
+                        return Poll::Ready(());
+                    }
+                    self.fail_waiting(refusal);
+                }
+                pause.as_mut().poll(cx)
+            })
+            .await;
         }
     }
 
-    /// Ends with `Ok` when the connection is no longer needed, and otherwise with the cause of its loss.
-    async fn use_connection(&mut self, opened: Opened) -> Result<(), String> {
+    /// True if the link can dial again at once, because whatever may have broken it has left.
+    fn handle_loss(&mut self, loss: Loss) -> bool {
+        let (now, upstream, backends) = (Instant::now(), &self.key.upstream, &self.links.backends);
+        let (Loss::Closed(cause) | Loss::Objection(cause) | Loss::Socket(cause)) = &loss;
+        tracing::warn!(upstream = upstream.name, cause, "link lost");
+        if !matches!(loss, Loss::Objection(_)) {
+            backends.topologies.invalidate(&upstream.name);
+        }
+        backends.probe_signals.of(upstream).report_trouble();
+        let (tenants, batches) = match loss {
+            Loss::Closed(cause) => {
+                self.channels.disconnected(Some(cause));
+                return false;
+            }
+            Loss::Objection(cause) => self.channels.broken(cause, true, now),
+            Loss::Socket(cause) => self.channels.broken(cause, false, now),
+        };
+        for tenant in &tenants {
+            tracing::info!(upstream = upstream.name, tenant, "tenant gets a link of its own");
+            self.apart.add(tenant, &self.key, &self.links, now);
+        }
+        batches.into_iter().for_each(|batch| _ = self.apart.forward(batch, now));
+        !tenants.is_empty()
+    }
+
+    /// Ends with `Ok` when the connection is no longer needed.
+    async fn use_connection(&mut self, opened: Opened) -> Result<(), Loss> {
         let Opened { mut socket, offer, logged_in, probe_signal: _kept, .. } = opened;
-        let (backends, upstream) = (self.links.backends.clone(), self.key.upstream.clone());
+        let (backends, upstream, handshake) =
+            (self.links.backends.clone(), self.key.upstream.clone(), logged_in.elapsed());
         self.meanwhile(socket.beating_during(backends.topologies.ensure(&upstream.name))).await;
-        self.channels.connected(offer);
+        self.channels.connected(offer, handshake);
+        socket.is_frugal = false;
         let mut login = self.key.is_foreign.then(|| LoginCheck::new(logged_in));
         *self.status.verified_until.lock() = login.as_ref().map(|login| login.valid_until);
-        let ended = poll_fn(|cx| self.poll_connection(&mut socket, &mut login, cx)).await;
+        let mut buffers = Permit::new(backends.budget.share(Purpose::Buffers, ""));
+        let ended = poll_fn(|cx| self.poll_connection(&mut socket, &mut buffers, &mut login, cx)).await;
         self.note_disconnected();
         if ended.is_ok() {
-            self.channels.disconnected("it is being dialed".into());
+            self.channels.disconnected(None);
             self.links.tasks.spawn(async { socket.close(&Close::new(Code::SUCCESS, "unused")).await });
         } else {
             tokio::spawn(socket.flush_and_close());
@@ -152,6 +211,10 @@ impl Task {
             let (upstream, user) = (&self.key.upstream.name, &self.key.login.user);
             tracing::warn!(upstream, user, cause = failure.to_string(), "link refused");
         }
+        self.fail_waiting(failure);
+    }
+
+    fn fail_waiting(&mut self, failure: &Failure) {
         self.channels.fail_unsent(failure);
         self.channels.send_confirms(Instant::now());
         self.answer_verifications(Err(failure));
@@ -167,9 +230,11 @@ impl Task {
             self.last_request = Instant::now();
             for request in self.inbox.drain(..) {
                 match request {
-                    Request::Deliver(batch, share) => {
-                        self.channels.accept(batch, share, self.last_request);
-                        self.has_new_messages = true;
+                    Request::Deliver(batch) => {
+                        if let Some(batch) = self.apart.forward(batch, self.last_request) {
+                            self.channels.accept(batch, self.last_request);
+                            self.has_new_messages = true;
+                        }
                     }
                     Request::Verify(waiter) => self.verifications.push(waiter),
                 }
@@ -178,6 +243,7 @@ impl Task {
         let mut ticked = None;
         while self.ticks.poll_tick(cx).is_ready() {
             let now = *ticked.insert(Instant::now());
+            self.apart.expire(now);
             self.channels.expire(now, self.hold);
             self.channels.send_confirms(now);
         }
@@ -196,17 +262,25 @@ impl Task {
 
     /// True when there is a reason to connect, and false when the link has ended.
     fn poll_demand(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
-        self.poll_requests(cx);
+        let has_ticked = self.poll_requests(cx).is_some();
         if self.channels.has_unsettled() || !self.verifications.is_empty() {
+            self.ticks.reset();
             return Poll::Ready(true);
         }
+        // A link without a connection is kept by every client that has used it, so there can be many.
+        if has_ticked {
+            self.ticks.reset_after(IDLE_TICK);
+            let _pending = self.ticks.poll_tick(cx);
+        }
+        let is_closing = self.closing.as_mut().poll(cx).is_ready();
         // Under the lock, nobody can get a new handle.
         let mut open = self.links.open.lock();
-        let is_unwanted = self.requests.sender_strong_count() == 1 || self.links.closing.is_cancelled();
+        let is_unwanted = (self.requests.sender_strong_count() == 1 && self.apart.is_empty()) || is_closing;
         if !(is_unwanted && self.requests.is_empty()) {
             return Poll::Pending;
         }
         open.remove(&self.key);
+        tracing::debug!(to = "Ended", "link");
         Poll::Ready(false)
     }
 
@@ -239,9 +313,10 @@ impl Task {
     fn poll_connection(
         &mut self,
         socket: &mut Socket,
+        buffers: &mut Permit,
         login: &mut Option<LoginCheck>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), String>> {
+    ) -> Poll<Result<(), Loss>> {
         loop {
             let ticked = self.poll_requests(cx);
             let verdict = match login {
@@ -252,7 +327,7 @@ impl Task {
                 (verdict != Some(Ok(()))).then_some("it cannot be asked whether the login still holds");
             if let Some(now) = ticked {
                 if socket.tick(now) == Beat::Silent {
-                    return Poll::Ready(Err("the broker missed its heartbeats".into()));
+                    return Poll::Ready(Err(Loss::Closed("the broker missed its heartbeats".into())));
                 }
                 let is_spare = !self.channels.has_unsettled() && self.verifications.is_empty();
                 let is_unwanted = now - self.last_request >= self.idle_limit()
@@ -261,6 +336,9 @@ impl Task {
                 if is_spare && is_unwanted {
                     return Poll::Ready(Ok(()));
                 }
+                socket.trim();
+                buffers.resize(socket.held());
+                self.channels.fence_isolated(socket.output.tail());
                 self.channels.close_idle(now, socket.output.tail());
             }
             // The tasks that are ready have their turn first, so that one write carries all their messages.
@@ -271,13 +349,16 @@ impl Task {
             }
             self.yields = 0;
 
-            let has_read = socket.poll_fill(cx).map_err(|error| error.to_string())?.is_ready();
+            let has_read = socket.poll_fill(cx).map_err(|error| Loss::Socket(error.to_string()))?.is_ready();
             match self.channels.read(socket.input.pending(), socket.output.tail()) {
                 Ok(used) => socket.input.consume(used),
-                Err(Ended::Gracefully(close)) => return Poll::Ready(Err(close.to_string())),
+                Err(Ended::Gracefully(close)) => return Poll::Ready(Err(Loss::Closed(close.to_string()))),
                 Err(Ended::Objecting(close)) => {
-                    self.channels.fail_sent(&close);
-                    return Poll::Ready(Err(format!("the connection ended with error {}", close.code)));
+                    // Its text may quote another tenant's message.
+                    return Poll::Ready(Err(Loss::Objection(format!(
+                        "the broker closed the connection with error {}",
+                        close.code
+                    ))));
                 }
             }
             let (backlog, room) = (socket.backlog(), WRITE_BYTES.saturating_sub(socket.backlog()));
@@ -287,7 +368,8 @@ impl Task {
             self.channels.send_confirms(Instant::now());
             self.status.is_spare.store(!self.channels.has_unsettled(), Relaxed);
             let has_more = socket.backlog() - backlog >= room;
-            let is_flushed = socket.poll_flush(cx).map_err(|error| error.to_string())?.is_ready();
+            let is_flushed =
+                socket.poll_flush(cx).map_err(|error| Loss::Socket(error.to_string()))?.is_ready();
             if !(has_read || (has_more && is_flushed)) {
                 return Poll::Pending;
             }

@@ -11,12 +11,13 @@ use super::context::{Context, Halt, OutBuffers, Taken};
 use crate::backend::channel::Mode;
 use crate::backend::home::{ChannelEvent, FENCE_EVERY, HomeChannel};
 use crate::backend::link::{Confirm, PublishId};
-use crate::metrics::{Metrics, UpstreamMetrics};
+use crate::metrics::{Delivered, Metrics, UpstreamMetrics};
 use crate::pipeline::WorkerScratch;
 use crate::policy::Scratch;
 use crate::wire::Malformed;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::method::{self, Close, Code, Method, MethodId};
+use crate::wire::output::Output;
 use commands::Commands;
 use ledger::Ledger;
 use publishes::{PublishReader, Target};
@@ -68,7 +69,7 @@ impl Channel {
         following: &mut &[u8],
         context: &mut Context,
         worker: &mut WorkerScratch,
-        to_broker: &mut Vec<u8>,
+        to_broker: &mut Output,
     ) -> Taken {
         if !matches!(self.state, State::Open) && !self.still_takes(frame) {
             return Ok(self.handle_close_handshake(frame)?);
@@ -181,7 +182,11 @@ impl Channel {
             ChannelEvent::Reply(reply) if !self.is_told() => {
                 method::put(out.client, frame.channel, reply, &[])
             }
-            ChannelEvent::Handled | ChannelEvent::Relay | ChannelEvent::Reply(_) => {}
+            ChannelEvent::Return(head) if !self.is_told() => head.put_return(out.client, frame.channel),
+            ChannelEvent::Handled
+            | ChannelEvent::Relay
+            | ChannelEvent::Reply(_)
+            | ChannelEvent::Return(_) => {}
             ChannelEvent::Failed(error) => self.handle_broker_error(*error, context, out),
             ChannelEvent::Closed => self.handle_broker_close_ok(&context.home.metrics),
         }
@@ -212,6 +217,7 @@ impl Channel {
     pub fn handle_broker_close_ok(&mut self, metrics: &UpstreamMetrics) {
         self.home.consumers.clear();
         self.home.broker.settle_unconfirmed(u64::MAX, &mut self.ledger, metrics);
+        metrics.deliveries.add(Delivered::Sent, self.home.broker.take_unsettled().count());
         self.ledger.nack_failed();
         self.close_over_failures();
     }
@@ -307,15 +313,21 @@ impl Channel {
         Ok(())
     }
 
-    /// `is_reading` says whether the client's frames are being taken, so that a delay is its own.
-    pub fn handle_tick(&mut self, is_reading: bool, context: &Context) {
-        if self.ledger.shrink_if_quiet() {
-            self.home.broker.shrink_to_fit();
-        }
-        if is_reading
-            && let Err(error) = self.publishes.check_progress(context.now, context.limits().publish_timeout)
+    /// `was_read` says whether the client has been read since the last call, so that a delay is its own.
+    pub fn check_progress(&mut self, was_read: bool, context: &Context) {
+        if let Err(error) =
+            self.publishes.check_progress(context.now, was_read, context.limits().publish_timeout)
         {
             self.refuse(error);
+        }
+    }
+
+    /// Gives back the memory that a burst took, if the channel has been quiet since the last call or memory is short.
+    pub fn trim(&mut self, context: &Context) {
+        if self.ledger.take_is_quiet() || context.is_frugal {
+            self.ledger.shrink_to_fit();
+            self.home.broker.shrink_to_fit();
+            self.publishes.shrink_to_fit();
         }
     }
 
@@ -329,6 +341,9 @@ impl Channel {
     /// Sends what keyway itself has to say, on each side where no message is half sent.
     pub fn flush(&mut self, context: &Context, out: &mut OutBuffers<'_>) {
         self.close_over_failures();
+        if context.is_frugal && !self.home.broker.in_flight().is_empty() {
+            self.home.request_fence();
+        }
         self.home.flush(context.now, out.broker);
         self.write_answers(context, out.client);
         if !matches!(self.state, State::Open) {
@@ -338,9 +353,9 @@ impl Channel {
     }
 
     #[inline]
-    fn write_answers(&mut self, context: &Context, to_client: &mut Vec<u8>) {
+    fn write_answers(&mut self, context: &Context, to_client: &mut Output) {
         if self.ledger.has_unwritten() && self.home.can_insert_answers() {
-            let out = if self.is_told() { &mut Vec::new() } else { to_client };
+            let out = if self.is_told() { &mut Output::default() } else { to_client };
             self.ledger.write(out, context.frame_max);
         }
     }
@@ -420,17 +435,65 @@ impl Channel {
         !self.is_busy() && self.home.is_quiet()
     }
 
-    /// Whether it holds budget that it gives back only after more of the client's frames.
-    pub fn must_read_on(&self) -> bool {
-        self.publishes.is_buffering()
-            || (self.home.owes_fence() && self.home.broker.is_publishing())
-            || (self.home.broker.mode() == Mode::Transaction && self.ledger.awaits_commit())
+    /// What its unfinished message holds of the budget.
+    pub fn buffered(&self) -> usize {
+        self.publishes.buffered()
     }
 
-    /// How many unsettled publishes count against the connection's limit: those that settle without more input.
-    pub fn backlog(&self) -> usize {
-        let unsettled =
-            if self.home.broker.mode() == Mode::Transaction { 0 } else { self.ledger.unsettled() };
-        unsettled.saturating_sub(FENCE_EVERY) + self.ledger.unwritten_bytes() / UNWRITTEN_BYTES_PER_PUBLISH
+    /// What else it holds of the budget, and gives back only after more of the client's frames.
+    pub fn held_for_input(&self) -> usize {
+        // Half a message keeps its own confirm back, and any fence.
+        self.ledger.held_until_commit + usize::from(self.home.broker.is_publishing())
+    }
+
+    #[inline]
+    pub fn load(&self) -> Load {
+        let (broker, is_publishing) = (&self.home.broker, self.home.broker.is_publishing());
+        let (ledgers, state) =
+            (self.ledger.held() + broker.in_flight().held(), self.home.held() + self.publishes.held());
+        let buffered = self.buffered();
+        let unwritten = self.ledger.unwritten_bytes() / UNWRITTEN_BYTES_PER_PUBLISH;
+        if broker.mode() == Mode::Transaction {
+            return Load { backlog: unwritten, settling: 0, ledgers: 0, state: state + ledgers, buffered };
+        }
+        let unsettled = self.ledger.unsettled();
+        let settling = match broker.mode() {
+            Mode::Plain if is_publishing => 0,
+            _ => unsettled.saturating_sub(is_publishing.into()),
+        };
+        Load {
+            backlog: unsettled.saturating_sub(FENCE_EVERY) + unwritten,
+            settling,
+            ledgers,
+            state,
+            buffered,
+        }
+    }
+}
+
+/// What a channel, or all of a connection's, counts against the limits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Load {
+    /// Unsettled publishes that settle without more input, and without a fence that is not due yet.
+    pub backlog: usize,
+    /// Those that settle without more input once a fence is sent.
+    pub settling: usize,
+    /// Bytes that are freed as publishes settle.
+    pub ledgers: usize,
+    /// Bytes that only the client can free.
+    pub state: usize,
+    /// Bytes of unfinished messages.
+    pub buffered: usize,
+}
+
+impl Load {
+    /// For a sum that had `old` as a part.
+    #[inline]
+    pub fn replace(&mut self, old: Self, new: Self) {
+        self.backlog = self.backlog + new.backlog - old.backlog;
+        self.settling = self.settling + new.settling - old.settling;
+        self.ledgers = self.ledgers + new.ledgers - old.ledgers;
+        self.state = self.state + new.state - old.state;
+        self.buffered = self.buffered + new.buffered - old.buffered;
     }
 }

@@ -1,10 +1,11 @@
 //! A connection's channels by number. A flush visits only those that something happened to.
 
-use super::channel::Channel;
+use super::channel::{Channel, Load};
 use super::context::{Context, Halt, OutBuffers, Retry, Taken};
 use crate::pipeline::WorkerScratch;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::method::{Close, Code, Method, MethodId};
+use crate::wire::output::Output;
 
 pub struct Channels {
     by_number: Vec<Option<Box<Slot>>>,
@@ -13,15 +14,15 @@ pub struct Channels {
     incarnations: u32,
     /// Those that something happened to since the last flush.
     touched: Vec<u16>,
-    /// The sum of the slots' backlogs.
-    backlog: usize,
+    /// The sum of the slots'.
+    load: Load,
 }
 
 struct Slot {
     channel: Channel,
     is_touched: bool,
-    /// [`Channel::backlog`], as of the last flush.
-    backlog: usize,
+    /// As of the last flush.
+    load: Load,
 }
 
 impl Channels {
@@ -32,7 +33,7 @@ impl Channels {
             count: 0,
             incarnations: 0,
             touched: Vec::new(),
-            backlog: 0,
+            load: Load::default(),
         }
     }
 
@@ -64,8 +65,22 @@ impl Channels {
     }
 
     /// As of the last flush.
-    pub fn backlog(&self) -> usize {
-        self.backlog
+    #[inline]
+    pub fn load(&self) -> Load {
+        let own = self.count * size_of::<Slot>() + self.by_number.capacity() * size_of::<usize>();
+        Load { state: self.load.state + own, ..self.load }
+    }
+
+    /// What they hold of the budget and give back only after more of the client's frames: without the unfinished message
+    /// on channel `except`, and with it.
+    pub fn held_for_input(&self, except: u16) -> (usize, usize) {
+        let all = self.iter().map(|channel| channel.buffered() + channel.held_for_input()).sum();
+        let own = self
+            .by_number
+            .get(usize::from(except))
+            .and_then(Option::as_ref)
+            .map_or(0, |it| it.channel.buffered());
+        (all - own, all)
     }
 
     /// A number that the client does not use, if the broker allows another channel.
@@ -83,7 +98,7 @@ impl Channels {
         input: &mut &'a [u8],
         context: &mut Context,
         worker: &mut WorkerScratch,
-        to_broker: &mut Vec<u8>,
+        to_broker: &mut Output,
     ) -> Option<Taken> {
         let number = frame.channel;
         let channel = self.touch(number).filter(|_| is_for_channel(frame))?;
@@ -122,7 +137,8 @@ impl Channels {
         self.by_number.resize_with(self.by_number.len().max(usize::from(number) + 1), || None);
         self.incarnations = self.incarnations.wrapping_add(1);
         let channel = Channel::open(number, self.incarnations, context.app.metrics.clone(), to_broker);
-        self.by_number[usize::from(number)] = Some(Box::new(Slot { channel, is_touched: false, backlog: 0 }));
+        self.by_number[usize::from(number)] =
+            Some(Box::new(Slot { channel, is_touched: false, load: Load::default() }));
         self.count += 1;
         Ok(())
     }
@@ -131,7 +147,7 @@ impl Channels {
         if let Some(slot) = self.by_number.get_mut(usize::from(number)).and_then(Option::take) {
             tracing::debug!(channel = number, to = "Closed", "client channel");
             self.count -= 1;
-            self.backlog -= slot.backlog;
+            self.load.replace(slot.load, Load::default());
         }
     }
 
@@ -140,16 +156,13 @@ impl Channels {
             let Some(slot) = &mut self.by_number[usize::from(number)] else { continue };
             slot.is_touched = false;
             slot.channel.flush(context, out);
-            let backlog = slot.channel.backlog();
-            self.backlog = self.backlog + backlog - std::mem::replace(&mut slot.backlog, backlog);
+            let load = slot.channel.load();
+            self.load.replace(std::mem::replace(&mut slot.load, load), load);
             if slot.channel.is_over() {
                 self.remove(number);
             }
         }
-        debug_assert_eq!(
-            self.backlog,
-            self.by_number.iter().flatten().map(|slot| slot.backlog).sum::<usize>()
-        );
+        debug_assert!(self.count > 0 || self.load == Load::default(), "a closed channel still counts");
     }
 }
 

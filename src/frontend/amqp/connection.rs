@@ -1,5 +1,6 @@
 //! One client connection after its handshake. It takes bytes and the time, and fills two output buffers.
 
+mod budgeting;
 mod closing;
 mod control;
 
@@ -22,17 +23,22 @@ use crate::state::AppState;
 use crate::wire::Malformed;
 use crate::wire::frame::{self, Frame};
 use crate::wire::method::{Close, Code};
+use crate::wire::output::Output;
+use budgeting::StateCharge;
 use closing::Closing;
 use control::Control;
 
 /// Past so many unsettled publishes, the client is not read until the brokers catch up.
 const MAX_BACKLOG: usize = 65_536;
+/// The same, when memory is short.
+const MAX_FRUGAL_BACKLOG: usize = 64;
 
 pub struct Connection {
     state: State,
     context: Context,
     channels: Channels,
     watchdog: Watchdog,
+    state_charge: StateCharge,
     /// Of the newest rules that it has seen.
     generation: u64,
     /// Whether the client's next frame waits for the broker to say something.
@@ -55,6 +61,8 @@ pub enum Wait {
     Pipeline(Pause),
     /// [`Connection::wants_client_input`] says when that is over.
     Broker,
+    /// Its next frame can take long.
+    Turn,
 }
 
 impl Connection {
@@ -69,14 +77,26 @@ impl Connection {
             home: HomeConnection::new(home, &app.backends),
             outbox: Outbox::default(),
             retry: Retry::default(),
+            may_be_costly: false,
+            is_frugal: false,
             now: Instant::now(),
             app,
         };
         let (state, watchdog) = (State::Open, Watchdog::default());
-        Self { state, context, channels, watchdog, generation, awaits_broker: false, hears_blocked }
+        Self {
+            state,
+            context,
+            channels,
+            watchdog,
+            state_charge: StateCharge::default(),
+            generation,
+            awaits_broker: false,
+            hears_blocked,
+        }
     }
 
     /// Handles the whole frames in `input`. Gives the number of bytes used, and what the rest waits for.
+    /// It stops before a frame that can take long, unless [`Connection::allow_costly_frame`] has allowed one.
     pub fn handle_client_input(
         &mut self,
         input: &[u8],
@@ -86,12 +106,15 @@ impl Connection {
         self.on_open_sides(out, |this, out| {
             let mut rest = input;
             while !this.is_closing() {
-                let taken = match Frame::split(rest, this.context.frame_max) {
+                let (channel, taken) = match Frame::split(rest, this.context.frame_max) {
                     Ok(None) => return (input.len() - rest.len(), None),
-                    Ok(Some(frame)) => this.handle_client_frames(frame, &mut rest, worker, out),
-                    Err(error) => Err(Close::from(error).into()),
+                    Ok(Some(frame)) => {
+                        (frame.channel, this.handle_client_frames(frame, &mut rest, worker, out))
+                    }
+                    Err(error) => (0, Err(Close::from(error).into())),
                 };
-                if let Some(wait) = taken.err().and_then(|halt| this.handle_halt(*halt, out.broker)) {
+                if let Some(wait) = taken.err().and_then(|halt| this.handle_halt(*halt, channel, out.broker))
+                {
                     return (input.len() - rest.len(), Some(wait));
                 }
             }
@@ -123,18 +146,16 @@ impl Connection {
 
     /// `None` if the frame can be offered again at once, or the connection closes.
     #[cold]
-    fn handle_halt(&mut self, halt: Halt, to_broker: &mut Vec<u8>) -> Option<Wait> {
-        let has_unsent_cancel =
-            || self.context.access != Access::Full && self.channels.any(|it| it.home.withholds_cancel());
+    fn handle_halt(&mut self, halt: Halt, channel: u16, to_broker: &mut Vec<u8>) -> Option<Wait> {
         match halt {
-            Halt::Pause(Pause::ForBudget(_)) if self.channels.any(Channel::must_read_on) => {
-                self.context.retry.waivers.budget = true
-            }
+            Halt::Pause(Pause::ForRoom { bytes, .. })
+                if budgeting::escalate(bytes, channel, &self.channels, &mut self.context) => {}
             // Neither a close nor the end of a dead client's consumers may wait for the rate.
-            Halt::Pause(Pause::ForRate(_)) if self.is_told() || has_unsent_cancel() => {
-                self.context.retry.waivers.rate = true
+            Halt::Pause(Pause::ForRate(_)) if self.is_told() || self.owes_dead_clients_cancel() => {
+                self.context.retry.urgency.skips_rate = true
             }
             Halt::Pause(pause) => return Some(Wait::Pipeline(pause)),
+            Halt::AwaitTurn => return Some(Wait::Turn),
             Halt::AwaitBroker => {
                 self.awaits_broker = true;
                 return Some(Wait::Broker);
@@ -152,11 +173,20 @@ impl Connection {
                     cause = error.text,
                     "protocol error"
                 );
-                let deadline = self.context.now + self.context.limits().publish_timeout;
-                self.begin_closing().set_error(error, deadline);
+                self.close_with(error);
             }
         }
         None
+    }
+
+    fn owes_dead_clients_cancel(&self) -> bool {
+        self.context.access != Access::Full && self.channels.any(|it| it.home.withholds_cancel())
+    }
+
+    /// Once the publishes so far have their answers. No later frame is taken.
+    fn close_with(&mut self, error: Close) {
+        let deadline = self.context.now + self.context.limits().publish_timeout;
+        self.begin_closing().set_error(error, deadline);
     }
 
     /// Closing each channel is as good a receipt as closing the connection, and leaves that for the next client.
@@ -280,7 +310,7 @@ impl Connection {
     /// That must not keep the client from publishing.
     pub fn handle_unread_broker(&mut self) {
         self.watchdog.note_unread_broker(self.context.now);
-        if self.channels.backlog() >= MAX_BACKLOG {
+        if self.is_backlogged() {
             self.channels.touch_all(|channel| channel.stop_watching(&self.context.home.metrics));
         }
     }
@@ -335,10 +365,45 @@ impl Connection {
         }
     }
 
-    /// `is_reading` says whether the client's frames are being taken, so that a delay is its own.
-    pub fn handle_tick(&mut self, now: Instant, is_reading: bool) {
-        self.set_time(now);
-        self.channels.touch_all(|channel| channel.handle_tick(is_reading, &self.context));
+    /// Call at least each second while [`Connection::is_buffering`]. `was_read` says whether the client has been read since
+    /// the last call, so that a delay is its own.
+    pub fn check_progress(&mut self, was_read: bool) {
+        self.channels.touch_all(|channel| channel.check_progress(was_read, &self.context));
+    }
+
+    #[inline]
+    pub fn is_buffering(&self) -> bool {
+        self.channels.load().buffered > 0
+    }
+
+    pub fn trim(&mut self) {
+        self.channels.touch_all(|channel| channel.trim(&self.context));
+    }
+
+    #[inline]
+    pub fn set_frugal(&mut self, is_frugal: bool) {
+        if std::mem::replace(&mut self.context.is_frugal, is_frugal) != is_frugal {
+            // The next flush asks for the fences that settle their publishes.
+            self.channels.touch_all(|_| {});
+        }
+    }
+
+    /// Gives whether the last allowance is unused.
+    #[inline]
+    pub fn allow_costly_frame(&mut self, is_allowed: bool) -> bool {
+        std::mem::replace(&mut self.context.may_be_costly, is_allowed)
+    }
+
+    /// The memory that is freed as its publishes settle.
+    #[inline]
+    pub fn held_by_ledgers(&self) -> usize {
+        self.channels.load().ledgers
+    }
+
+    #[inline]
+    fn is_backlogged(&self) -> bool {
+        let load = self.channels.load();
+        load.backlog >= MAX_BACKLOG || (self.context.is_frugal && load.settling >= MAX_FRUGAL_BACKLOG)
     }
 
     /// Whether [`Connection::handle_check`] has something to do.
@@ -422,6 +487,11 @@ impl Connection {
     /// Appends all that keyway itself has to say. Call it after each batch of events.
     pub fn flush(&mut self, out: &mut OutBuffers<'_>) {
         self.flush_channels(out);
+        if let Err(error) = self.state_charge.update(&self.channels, &self.context)
+            && !self.is_closing()
+        {
+            self.close_with(error);
+        }
         if let State::Closing(closing) = &self.state
             && closing.is_waiting(&self.channels, &self.context)
         {
@@ -453,8 +523,8 @@ impl Connection {
         out: &mut OutBuffers<'_>,
         work: impl FnOnce(&mut Self, &mut OutBuffers<'_>) -> T,
     ) -> T {
-        let client = if self.is_told() { &mut Vec::new() } else { &mut *out.client };
-        let broker = if self.context.home.is_open() { &mut *out.broker } else { &mut Vec::new() };
+        let client = if self.is_told() { &mut Output::default() } else { &mut *out.client };
+        let broker = if self.context.home.is_open() { &mut *out.broker } else { &mut Output::default() };
         work(self, &mut OutBuffers { client, broker })
     }
 
@@ -485,11 +555,7 @@ impl Connection {
         match &self.state {
             State::Closing(_) => true,
             State::Draining(drain) if drain.is_settling() => false,
-            _ => {
-                self.channels.backlog() < MAX_BACKLOG
-                    && !self.awaits_broker
-                    && !self.context.home.is_checking_declare()
-            }
+            _ => !self.is_backlogged() && !self.awaits_broker && !self.context.home.is_checking_declare(),
         }
     }
 

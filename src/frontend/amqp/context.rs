@@ -8,17 +8,18 @@ use crate::auth::Principal;
 use crate::backend::home::{HomeConnection, Spelling};
 use crate::backend::link::{OutboundMessage, OutboundMessages};
 use crate::config::schema::Limits;
-use crate::pipeline::{Pause, Waivers};
+use crate::pipeline::{Pause, Urgency};
 use crate::policy::UpstreamId;
 use crate::state::AppState;
 use crate::wire::Malformed;
 use crate::wire::command::Command;
 use crate::wire::method::Close;
+use crate::wire::output::Output;
 
 /// The output buffers of the two sockets.
 pub struct OutBuffers<'a> {
-    pub client: &'a mut Vec<u8>,
-    pub broker: &'a mut Vec<u8>,
+    pub client: &'a mut Output,
+    pub broker: &'a mut Output,
 }
 
 pub struct Context {
@@ -34,6 +35,10 @@ pub struct Context {
     pub frame_max: usize,
     pub outbox: Outbox,
     pub retry: Retry,
+    /// Whether the client may send one frame now that can take long to judge.
+    pub may_be_costly: bool,
+    /// Whether memory is short, so that few publishes may be unsettled.
+    pub is_frugal: bool,
     /// As of the last read.
     pub now: Instant,
 }
@@ -55,7 +60,9 @@ pub struct Outbox(Vec<(Arc<Principal>, UpstreamId, OutboundMessages)>);
 /// What has been done for the client's next frame since it was first offered. Taking the frame resets it.
 #[derive(Default)]
 pub struct Retry {
-    pub waivers: Waivers,
+    pub urgency: Urgency,
+    /// When it first found no room even past its share.
+    pub overdrawn_since: Option<Instant>,
     pub declare: DeclareStep,
 }
 
@@ -74,6 +81,8 @@ pub enum Halt {
     Pause(Pause),
     /// The home broker must say something first.
     AwaitBroker,
+    /// The frame can take long, so other connections may have their turn first.
+    AwaitTurn,
     CheckDeclare(Command),
     ChannelError(Close),
     ConnectionError(Close),
@@ -89,6 +98,11 @@ impl Context {
 
     pub fn limits(&self) -> &Limits {
         &self.principal.snapshot.limits
+    }
+
+    #[inline]
+    pub fn begin_costly_frame(&mut self) -> Taken {
+        if std::mem::take(&mut self.may_be_costly) { Ok(()) } else { Err(Halt::AwaitTurn.into()) }
     }
 
     pub fn limit_access(&mut self, access: Access) {

@@ -15,6 +15,7 @@ use crate::backend::Failure;
 use crate::backend::dial::{Dial, DialError, Opened};
 use crate::backend::pool::{HomeInfo, PoolKey};
 use crate::net::{HandshakeError, Socket, accept};
+use crate::policy::Caller;
 use crate::state::AppState;
 use crate::wire::handshake::{self, Login, Tuning};
 use crate::wire::method::{Close, Code, MethodId};
@@ -25,6 +26,7 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Greeted {
     pub broker: Socket,
     pub connection: Connection,
+    pub tenant: Arc<Caller>,
 }
 
 pub async fn greet(
@@ -37,22 +39,26 @@ pub async fn greet(
     let principal = Principal::admit(app.snapshot(), login, peer)
         .map_err(|error| refused(Code::ACCESS_REFUSED, error))?;
     tracing::Span::current().record("tenant", &principal.caller.name);
-    let mut client_properties = start_ok.client_properties;
-    let hears_blocked = handshake::has_capability(&client_properties, "connection.blocked");
-    handshake::add_capability(&mut client_properties, "connection.blocked");
+    let (client_properties, hears_blocked) = passed_on(start_ok.client_properties)?;
     let (upstream, pool) = (principal.home().clone(), &app.backends.pool);
     let login = principal.login_on(principal.caller.home).clone();
     let pool_key = PoolKey {
         upstream: upstream.clone(),
         login: login.clone(),
         is_remote: principal.is_remote(),
-        client_properties: handshake::encoded(&client_properties)?,
+        client_properties: client_properties.clone(),
     };
     let mut dial = Dial::new(&upstream, &app.backends, &login, client_properties, principal.is_remote());
 
     // The vhost comes last, so whether a warm connection fits is known only after the limits are agreed.
     let (offer, dialed) = match pool.offer(&pool_key) {
         Some(offer) => (offer, Ok(None)),
+        // keyway has checked this client itself, so the broker need not be asked before the vhost is known.
+        None if principal.borrows_logins()
+            && dial.is_turned_away(principal.vhost_on(principal.caller.home)) =>
+        {
+            (handshake::usual_offer(), Ok(None))
+        }
         None => match dial.log_in().await.map_err(|error| close_for(&principal, error)) {
             Ok(node) => (node.offer.clone(), Ok(Some(node))),
             Err(close) if close.is(Code::ACCESS_REFUSED) => return Err(HandshakeError::Refused(close)),
@@ -72,7 +78,9 @@ pub async fn greet(
     let (info, mut broker) = match dialed.is_none().then(|| pool.take(&pool_key, &tuning)).flatten() {
         Some(warm) => warm,
         None => {
-            let opened = dial.open(dialed, |_| tuning.clone(), || app.links.make_room(&upstream.name)).await;
+            let opened = dial
+                .open(dialed, &tuning.vhost, |_| tuning.clone(), || app.links.make_room(&upstream.name))
+                .await;
             let Opened { socket, endpoint, offer, logged_in, probe_signal } =
                 opened.map_err(|error| at_open(close_for(&principal, error)))?;
             (Box::new(HomeInfo { pool_key, tuning, offer, endpoint, logged_in, probe_signal }), socket)
@@ -89,7 +97,18 @@ pub async fn greet(
     }
     accept::open(client)?;
     tracing::debug!(to = "Open", upstream = upstream.name, node = %info.endpoint, "client connection");
-    Ok(Greeted { broker, connection: Connection::new(app.clone(), principal, info, hears_blocked) })
+    Ok(Greeted {
+        broker,
+        tenant: principal.caller.clone(),
+        connection: Connection::new(app.clone(), principal, info, hears_blocked),
+    })
+}
+
+/// The client's properties for the broker, and whether it can be sent `connection.blocked`.
+fn passed_on(mut properties: FieldTable) -> Result<(Box<[u8]>, bool), HandshakeError> {
+    let hears_blocked = handshake::has_capability(&properties, "connection.blocked");
+    handshake::add_capability(&mut properties, "connection.blocked");
+    Ok((handshake::encoded(&properties)?, hears_blocked))
 }
 
 /// The server speaks before the client says who it is, so these are the first home's that has answered.

@@ -1,8 +1,9 @@
 //! Drives a [`Connection`]: one task owns both sockets, so a relayed message never changes tasks.
 
+mod memory;
 mod reader;
 
-use std::future::{poll_fn, ready};
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -18,22 +19,25 @@ use super::context::OutBuffers;
 use super::drain::{Cause, Input};
 use super::handshake::Greeted;
 use crate::backend::link::{Confirms, LinkBroke, Reply};
+use crate::backend::{Metered, Purpose};
 use crate::frontend::link_cache::LinkCache;
 use crate::net::{Beat, Socket, every};
 use crate::pipeline::WorkerScratch;
 use crate::state::AppState;
-use reader::{Read, Reader, Resume};
+use memory::Memory;
+use reader::{Read, Reader};
 
 /// Reads in one turn, after which other connections get theirs.
 const ROUNDS: usize = 8;
-/// Deliveries stop well below this, so a client that publishes before it reads them is still read.
-/// Only one that causes returns and never reads gets here.
-const MAX_CLIENT_BACKLOG: usize = 2 << 20;
+/// Less input than this takes too little time to be worth metering, unless it has a costly frame.
+const METERED_BYTES: usize = 4096;
 /// How often a connection that is ending is checked. Right after a read, a socket can seem empty while more
 /// is on its way, so only a later check can tell.
 const ENDING_CHECKS: Duration = Duration::from_millis(20);
 /// How often a consumer that is not being read is checked for life.
 const PAUSED_CHECKS: Duration = Duration::from_millis(200);
+/// How often one that holds some of the budget is checked for memory to give back, and for a message that has stalled.
+const MEMORY_CHECKS: Duration = Duration::from_secs(1);
 
 pub struct Relay {
     app: Arc<AppState>,
@@ -41,6 +45,8 @@ pub struct Relay {
     broker: Socket,
     connection: Connection,
     reader: Reader,
+    memory: Memory,
+    metered: Metered,
     client_can_receive: bool,
     links: LinkCache,
     /// From the first use of a link. No more can wait than there are messages on links, and the budget bounds those.
@@ -53,10 +59,12 @@ pub struct Relay {
 type LinkReply = Result<Confirms, LinkBroke>;
 
 impl Relay {
-    pub fn new(app: Arc<AppState>, client: Socket, Greeted { broker, connection }: Greeted) -> Self {
+    pub fn new(app: Arc<AppState>, client: Socket, Greeted { broker, connection, tenant }: Greeted) -> Self {
         Self {
             ticks: every(client.tick_period().min(broker.tick_period())),
             reader: Reader::default(),
+            memory: Memory::new(app.budget.share(Purpose::Buffers, &tenant.name)),
+            metered: app.backends.metered(&tenant.name),
             client_can_receive: true,
             links: LinkCache::default(),
             link_confirms: None,
@@ -89,8 +97,8 @@ impl Relay {
     }
 
     pub async fn finish(self: Box<Self>) {
-        let Self { app, client, broker, connection, links, .. } = *self;
-        drop(links);
+        let Self { app, client, broker, connection, links, metered, .. } = *self;
+        drop((links, metered));
         match connection.into_reusable_home() {
             Some(info) => app.backends.pool.park(info, broker),
             None => broker.flush_and_close().await,
@@ -99,26 +107,33 @@ impl Relay {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.connection.set_frugal(self.memory.begin_turn(&mut self.client, &mut self.broker));
+        let polled = self.poll_rounds(cx);
+        self.memory.end_turn(&mut self.client, &mut self.broker, self.connection.held_by_ledgers());
+        self.plan_checks(cx);
+        polled
+    }
+
+    fn poll_rounds(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         for _ in 0..ROUNDS {
             self.poll_ticks(cx);
+            let _may_still_wait = self.metered.poll_queue(cx);
             let could_read = (self.can_read_client(), self.can_read_broker());
             let progressed = self.poll_link_confirms(cx) | self.poll_broker(cx);
             let has_input = self.poll_client(cx);
             self.poll_checks(cx, has_input);
             self.write(cx);
             if self.reader.is_open() && self.connection.is_cut_off() {
-                self.reader.cut_off(&mut self.client, cx);
+                self.reader.cut_off(&mut self.client, &mut self.memory.permit, cx);
                 continue;
             }
             if self.connection.is_over() && self.client.backlog() == 0 {
                 return Poll::Ready(());
             }
             if !(progressed || has_input) && could_read == (self.can_read_client(), self.can_read_broker()) {
-                self.plan_checks(cx);
                 return Poll::Pending;
             }
         }
-        self.plan_checks(cx);
         // Unlike a plain wake-up, this has the runtime look at the other sockets before our next turn.
         let _pending = pin!(tokio::task::yield_now()).poll(cx);
         Poll::Pending
@@ -128,7 +143,8 @@ impl Relay {
         !self.reader.is_done()
             && self.connection.wants_client_input()
             && !self.broker.is_congested()
-            && self.client.backlog() < MAX_CLIENT_BACKLOG
+            && self.client.backlog() < self.memory.client_backlog_limit
+            && !self.metered.is_queued()
     }
 
     fn is_reading_client(&self) -> bool {
@@ -140,7 +156,8 @@ impl Relay {
     }
 
     fn poll_client(&mut self, cx: &mut Context<'_>) -> bool {
-        let can_read = self.can_read_client();
+        let can_read = self.can_read_client()
+            && (self.reader.is_paused() || !self.reader.is_open() || self.memory.may_read(&self.client));
         match self.reader.poll(&mut self.client, can_read, cx) {
             Poll::Pending => return false,
             Poll::Ready(Read::Frames) => self.handle_client_input(),
@@ -152,13 +169,18 @@ impl Relay {
         true
     }
 
-    fn catch_up(&mut self) {
-        self.connection.catch_up(Instant::now(), &self.app.rules());
+    fn catch_up(&mut self) -> Instant {
+        let now = Instant::now();
+        self.connection.catch_up(now, &self.app.rules());
+        now
     }
 
     fn handle_client_input(&mut self) {
-        self.catch_up();
-        if !self.connection.wants_client_input() {
+        let (started, may_work) = (self.catch_up(), self.metered.may_work());
+        if !may_work && self.client.input.len() > METERED_BYTES {
+            self.metered.join_queue();
+        }
+        if !self.connection.wants_client_input() || self.metered.is_queued() {
             return self.reader.offer_again();
         }
         if self.reader.died_waiting(&self.client) {
@@ -167,35 +189,53 @@ impl Relay {
         let mut out = OutBuffers { client: self.client.output.tail(), broker: self.broker.output.tail() };
         let pending = self.client.input.pending();
         let (input, rest) = pending.split_at(Reader::portion(pending.len()));
+        self.connection.allow_costly_frame(may_work);
         let (used, wait) = WorkerScratch::with(&self.app.metrics, |worker| {
             self.connection.handle_client_input(input, worker, &mut out)
         });
-        let resume = wait.map(|wait| -> Resume {
-            match wait {
-                Wait::Pipeline(pause) => Box::pin(pause.wait()),
-                Wait::Broker => Box::pin(ready(())),
+        if self.connection.allow_costly_frame(false) != may_work || used > METERED_BYTES {
+            self.metered.add(started.elapsed());
+        }
+        match wait {
+            None => self.reader.conclude(None, !rest.is_empty()),
+            Some(Wait::Pipeline(pause)) => self.reader.conclude(Some(Box::pin(pause.wait())), true),
+            Some(Wait::Broker) => self.reader.offer_again(),
+            Some(Wait::Turn) => {
+                if !self.metered.may_work() {
+                    self.metered.join_queue();
+                }
+                self.reader.offer_again();
             }
-        });
-        self.reader.conclude(resume, !rest.is_empty());
+        }
+        self.memory.is_busy |= used > 0;
         self.client.input.consume(used);
         for (principal, upstream, messages) in self.connection.outbox().drain() {
             let (sender, _) = self.link_confirms.get_or_insert_with(mpsc::unbounded_channel);
             let reply = Reply::stream(sender.clone(), &messages);
-            self.links.send(&self.app, &principal, upstream, messages, reply);
+            self.links.send(&self.app, &principal, upstream, messages, reply, Duration::ZERO);
         }
     }
 
     fn plan_checks(&mut self, cx: &mut Context<'_>) {
         let period = if self.reader.is_cutting_off() || self.connection.needs_checks() {
             ENDING_CHECKS
-        } else if self.is_client_unwatched() {
+        } else if self.is_client_unwatched() || (self.client.is_frugal && self.awaits_large_frame()) {
             PAUSED_CHECKS
+        } else if self.memory.permit.bytes() > 0
+            || self.connection.is_buffering()
+            || (self.client.is_frugal && !self.can_read_client())
+        {
+            MEMORY_CHECKS
         } else {
             return;
         };
         if self.checks.as_ref().is_none_or(|checks| checks.period() > period) {
             let _pending = self.checks.insert(every(period).into()).poll_tick(cx);
         }
+    }
+
+    fn awaits_large_frame(&self) -> bool {
+        self.client.large_unfinished_frame().or(self.broker.large_unfinished_frame()).is_some()
     }
 
     /// Whether the client's death would do harm, and reading would not show it.
@@ -207,19 +247,26 @@ impl Relay {
         if self.checks.take_if(|checks| checks.poll_tick(cx).is_ready()).is_none() {
             return;
         }
+        if self.memory.permit.bytes() > 0 {
+            self.memory.trim_if_quiet(&mut self.client, &mut self.broker);
+            self.connection.trim();
+        }
         let is_read = self.is_reading_client();
         let is_drained = is_read && !has_input && self.client.input.pending().is_empty();
         if self.connection.handle_check(Instant::now(), Input { is_read, is_drained }) {
             self.broker.reset();
         }
+        if self.connection.is_buffering() {
+            self.connection.check_progress(self.reader.take_was_read() && is_read);
+        }
         if self.is_client_unwatched()
             && !self.connection.is_told()
-            && self.reader.check_for_close(&mut self.client, &self.app.read_ahead, cx)
+            && self.reader.check_for_close(&mut self.client, &mut self.memory.permit, cx)
         {
             self.connection.handle_hang_up();
         }
         if self.reader.is_cutting_off() {
-            self.reader.cut_off(&mut self.client, cx);
+            self.reader.cut_off(&mut self.client, &mut self.memory.permit, cx);
         }
     }
 
@@ -231,7 +278,7 @@ impl Relay {
     }
 
     fn poll_broker(&mut self, cx: &mut Context<'_>) -> bool {
-        if !self.can_read_broker() {
+        if !(self.can_read_broker() && self.memory.may_read(&self.broker)) {
             self.connection.handle_unread_broker();
             return false;
         }
@@ -239,6 +286,7 @@ impl Relay {
             Poll::Pending => return false,
             Poll::Ready(Err(error)) => self.connection.handle_lost_broker(&error.to_string()),
             Poll::Ready(Ok(())) => {
+                self.memory.is_busy = true;
                 self.connection.set_time(Instant::now());
                 let mut out =
                     OutBuffers { client: self.client.output.tail(), broker: self.broker.output.tail() };
@@ -267,12 +315,13 @@ impl Relay {
 
     fn poll_ticks(&mut self, cx: &mut Context<'_>) {
         while self.ticks.poll_tick(cx).is_ready() {
-            let (now, is_reading) = (Instant::now(), self.is_reading_client());
+            let (now, is_reading) =
+                (Instant::now(), self.is_reading_client() && self.memory.may_read(&self.client));
             // RabbitMQ expects no heartbeats from a client that it has blocked.
             if !is_reading || self.connection.is_blocked() {
                 self.client.excuse_silence();
             }
-            if !self.can_read_broker() {
+            if !(self.can_read_broker() && self.memory.may_read(&self.broker)) {
                 self.broker.excuse_silence();
             }
             if self.connection.is_told() {
@@ -281,13 +330,14 @@ impl Relay {
             if let beat @ (Beat::Silent | Beat::Stalled) = self.client.tick(now) {
                 tracing::info!(?beat, "client dropped");
                 self.hang_up();
-                self.reader.cut_off(&mut self.client, cx);
+                self.reader.cut_off(&mut self.client, &mut self.memory.permit, cx);
             }
             // A broker that takes nothing but still beats is blocked, and its clients wait as they would for it.
             if self.broker.tick(now) == Beat::Silent {
                 self.connection.handle_lost_broker("it missed its heartbeats");
             }
-            self.connection.handle_tick(now, is_reading);
+            self.connection.set_time(now);
+            self.connection.trim();
         }
     }
 

@@ -1,89 +1,141 @@
-//! Which tenant a request is from.
+//! Which tenant a request is from, and charging the request to it.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use constant_time_eq::constant_time_eq;
-use hyper::HeaderMap;
+use futures_util::future::poll_immediate;
+use hyper::body::{Body, Incoming};
 use hyper::header::{AUTHORIZATION, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{HeaderMap, Version};
 
+use super::server::STREAM_WINDOW;
 use super::{Connection, Credentials, Problem};
 use crate::auth::Principal;
+use crate::backend::{Claim, Permit, Purpose, Share};
 use crate::frontend::link_cache::LinkCache;
+
+/// For an HTTP/2 request's task and stream, and a small body.
+const REQUEST_OVERHEAD: usize = 6 << 10;
 
 /// The last caller on a connection. The next is nearly always the same.
 #[derive(Default)]
 pub struct Remembered {
     /// Its `Authorization`, the vhost that it asked for, and who that made it.
-    last: Option<(HeaderValue, Option<String>, Arc<Principal>)>,
+    pub last: Option<(HeaderValue, Option<String>, Arc<Principal>)>,
     pub links: LinkCache,
 }
 
-impl Connection {
-    /// A login that is the broker's to check is checked here too, before it can move a metric or learn a rule.
-    pub(super) async fn authenticate(
-        &self,
-        headers: &HeaderMap,
-        vhost: &Option<String>,
-    ) -> Result<Arc<Principal>, Problem> {
-        let authenticated = async {
-            let principal = self.identify(headers, vhost)?;
-            if !principal.borrows_logins() {
-                let link =
-                    self.remembered.lock().links.get(&self.app, &principal, principal.caller.home).cloned();
-                let verified = Box::pin(async { link?.verify().await });
-                verified.await.map_err(|failure| Problem::of_failure(&failure, &principal))?;
+/// The sender of one request.
+pub struct Caller<'a> {
+    pub principal: Arc<Principal>,
+    pub headers: &'a HeaderMap,
+    pub vhost: &'a Option<String>,
+}
+
+impl<'a> Caller<'a> {
+    /// A connection can have hundreds of HTTP/2 requests at once, so each holds a permit for as long as it lasts.
+    pub(super) async fn of(
+        connection: &Connection,
+        head: &'a Parts,
+        body: &Incoming,
+        vhost: &'a Option<String>,
+    ) -> Result<(Self, Option<Permit>), Problem> {
+        let (headers, budget) = (&head.headers, &connection.app.budget);
+        let mut login = pin!(authenticate(connection, headers, vhost));
+        if head.version != Version::HTTP_2 {
+            return Ok((Self { principal: login.await?, headers, vhost }, None));
+        }
+        let principal = match poll_immediate(&mut login).await {
+            Some(principal) => principal?,
+            None => {
+                // Anyone can claim a tenant's name, so until the login holds this is charged to none.
+                let _unverified = charge(head, body, budget.share(Purpose::State, ""))?;
+                login.await?
             }
-            Ok(principal)
         };
-        let authenticated: Result<_, Problem> = authenticated.await;
-        if authenticated.is_err() {
-            // Or the link of a refused login would stay, and count against the limit.
-            *self.remembered.lock() = Remembered::default();
-        }
-        if headers.contains_key(AUTHORIZATION) && authenticated.as_ref().is_err_and(Problem::is_failed_login)
-        {
-            Box::pin(self.app.throttle.after_failure(self.peer)).await;
-        }
-        authenticated
+        let permit = charge(head, body, principal.state_share(budget).clone())?;
+        Ok((Self { principal, headers, vhost }, Some(permit)))
     }
 
-    pub(super) fn is_current(&self, principal: &Principal) -> bool {
-        Arc::ptr_eq(&principal.snapshot, &self.app.rules())
+    /// Moves to the rules that have come since it was authenticated.
+    #[inline]
+    pub(super) async fn renew(&mut self, connection: &Connection) -> Result<(), Problem> {
+        if !is_current(connection, &self.principal) {
+            self.principal = Box::pin(authenticate(connection, self.headers, self.vhost)).await?;
+        }
+        Ok(())
     }
+}
 
-    /// The same caller, under the rules that have come since it was authenticated.
-    pub(super) async fn current(
-        &self,
-        principal: Arc<Principal>,
-        headers: &HeaderMap,
-        vhost: &Option<String>,
-    ) -> Result<Arc<Principal>, Problem> {
-        if self.is_current(&principal) {
-            Ok(principal)
-        } else {
-            Box::pin(self.authenticate(headers, vhost)).await
+/// A request cannot wait for this room, since it would hold as much while it waited.
+fn charge(head: &Parts, body: &Incoming, share: Arc<Share>) -> Result<Permit, Problem> {
+    let fields = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 128);
+    let unread = body.size_hint().upper().unwrap_or(u64::MAX).min(STREAM_WINDOW.into()) as usize;
+    let (path, mut permit) =
+        (head.uri.path_and_query().map_or(0, |it| it.as_str().len()), Permit::new(share));
+    match permit.try_grow(REQUEST_OVERHEAD + path + fields.sum::<usize>() + unread, Claim::Optional) {
+        true => Ok(permit),
+        false => {
+            Err(Problem::unavailable("the open HTTP/2 requests exceed their share of max_buffered_bytes"))
         }
     }
+}
 
-    fn identify(&self, headers: &HeaderMap, vhost: &Option<String>) -> Result<Arc<Principal>, Problem> {
-        let header = headers.get(AUTHORIZATION).ok_or_else(Problem::no_credentials)?;
-        let mut remembered = self.remembered.lock();
-        if let Some((known, known_vhost, principal)) = &remembered.last
-            && constant_time_eq(known.as_bytes(), header.as_bytes())
-            && known_vhost == vhost
-            && self.is_current(principal)
-        {
-            return Ok(principal.clone());
+/// A login that is the broker's to check is checked here too, before it can move a metric or learn a rule.
+async fn authenticate(
+    connection: &Connection,
+    headers: &HeaderMap,
+    vhost: &Option<String>,
+) -> Result<Arc<Principal>, Problem> {
+    let Connection { app, peer, remembered, .. } = connection;
+    let authenticated = async {
+        let principal = identify(connection, headers, vhost)?;
+        if !principal.borrows_logins() {
+            let link = remembered.lock().links.get(app, &principal, principal.caller.home).clone();
+            Box::pin(link.verify()).await.map_err(|failure| Problem::of_failure(&failure, false))?;
         }
-        let principal = match Credentials::of(headers).ok_or_else(Problem::no_credentials)? {
-            Credentials::Basic(login) => Principal::admit(self.app.snapshot(), login, self.peer),
-            Credentials::Bearer(secret) => Principal::admit_bearer(self.app.snapshot(), &secret, self.peer),
-        };
-        let principal = Arc::new(principal?.in_vhost(vhost.clone())?);
-        tracing::Span::current().record("tenant", &principal.caller.name);
-        // A copy, since the request's own value keeps the whole read buffer alive.
-        let header = HeaderValue::from_bytes(header.as_bytes()).map_err(|_| Problem::no_credentials())?;
-        remembered.last = Some((header, vhost.clone(), principal.clone()));
         Ok(principal)
+    };
+    let authenticated: Result<_, Problem> = authenticated.await;
+    if authenticated.is_err() {
+        // Or the link of a refused login would stay for as long as the connection.
+        *remembered.lock() = Remembered::default();
     }
+    if headers.contains_key(AUTHORIZATION) && authenticated.as_ref().is_err_and(Problem::is_failed_login) {
+        Box::pin(app.throttle.after_failure(*peer)).await;
+    }
+    authenticated
+}
+
+fn is_current(connection: &Connection, principal: &Principal) -> bool {
+    Arc::ptr_eq(&principal.snapshot, &connection.app.rules())
+}
+
+fn identify(
+    connection: &Connection,
+    headers: &HeaderMap,
+    vhost: &Option<String>,
+) -> Result<Arc<Principal>, Problem> {
+    let header = headers.get(AUTHORIZATION).ok_or_else(Problem::no_credentials)?;
+    let (mut remembered, app) = (connection.remembered.lock(), &connection.app);
+    if let Some((known, known_vhost, principal)) = &remembered.last
+        && constant_time_eq(known.as_bytes(), header.as_bytes())
+        && known_vhost == vhost
+        && is_current(connection, principal)
+    {
+        return Ok(principal.clone());
+    }
+    let principal = match Credentials::of(headers).ok_or_else(Problem::no_credentials)? {
+        Credentials::Basic(login) => Principal::admit(app.snapshot(), login, connection.peer),
+        Credentials::Bearer(secret) => Principal::admit_bearer(app.snapshot(), &secret, connection.peer),
+    };
+    let principal = Arc::new(principal?.in_vhost(vhost.clone())?);
+    connection.names_span.call_once(|| _ = connection.span.record("tenant", &principal.caller.name));
+    tracing::debug!(tenant = principal.caller.name, "client logs in");
+    // A copy, since the request's own value keeps the whole read buffer alive.
+    let header = HeaderValue::from_bytes(header.as_bytes()).map_err(|_| Problem::no_credentials())?;
+    remembered.last = Some((header, vhost.clone(), principal.clone()));
+    Ok(principal)
 }

@@ -2,204 +2,177 @@
 
 pub mod lines;
 pub mod parse;
+mod pending;
 mod results;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tracing::Instrument;
 
+use super::authentication::Caller;
 use super::options::Options;
-use super::send::{Outgoing, Sent};
+use super::send::{Outgoing, send};
 use super::server::respond_with;
+use super::upload::Upload;
 use super::{Connection, Problem, body};
-use crate::auth::Principal;
-use crate::backend::Permit;
+use crate::backend::{Claim, LEAST_BYTES_PER_SECOND, Permit};
+use crate::wire::address::Address;
 use crate::wire::json::line_content;
 use lines::{Lines, TooLong};
 use parse::{Parsed, parse_line};
-use results::Results;
+use pending::PendingLines;
 
 pub use results::ResultLines;
 
-/// How many lines may await their brokers.
-const WINDOW: usize = 1024;
+/// What a batch holds past its connection's allowance, whatever its lines are: a piece of its body and one of its results.
+const OVERHEAD: usize = 64 << 10;
 
 pub(super) async fn publish(
     connection: Arc<Connection>,
     head: Parts,
     mut body: Incoming,
 ) -> Result<hyper::Response<ResultLines>, Problem> {
-    let options = Options::parse(head.uri.query())?;
-    let principal = connection.authenticate(&head.headers, &options.vhost).await?;
+    let (Options { mandatory, vhost }, app) = (Options::parse(head.uri.query())?, connection.app.clone());
+    let (Caller { principal, .. }, request_charge) = Caller::of(&connection, &head, &body, &vhost).await?;
+    let (mut charge, mut start) =
+        (Permit::new(principal.state_share(&app.budget).clone()), Upload::default());
+    while !charge.try_grow(OVERHEAD, Claim::Optional) {
+        start.wait(charge.share().clone().changed(), &principal, &app).await?;
+    }
     // Asking for the body is what sends `100 Continue`, and that must come before the response.
-    let first = timeout(body::TIMEOUT, body::next_piece(&mut body, &connection.app))
-        .await
-        .map_err(|_| body::too_slow())??;
-    let (results, lines) = results::channel();
-    let pending = PendingLines {
-        connection: connection.clone(),
-        principal: principal.clone(),
-        lines: VecDeque::new(),
-        results,
-    };
-    tokio::spawn(
-        BatchReader { connection, head, options, principal, pending, lines: Lines::default(), held: None }
-            .run(first, body),
+    let first =
+        timeout(body::TIMEOUT, body::next_piece(&mut body, &app)).await.map_err(|_| body::too_slow())??;
+    let share = principal.clients_share(&app.budget);
+    let (results, lines) = results::channel(share.clone());
+    let (pending, metered) = (
+        PendingLines::new(results, share.clone(), app.metrics.clone()),
+        app.backends.metered(&principal.caller.name),
     );
+    let read = metered.run(async move {
+        let (_charges, caller) =
+            ((request_charge, charge), Caller { principal, headers: &head.headers, vhost: &vhost });
+        let (lines, upload, checkpoint) = (Lines::default(), Upload::default(), None);
+        BatchReader { connection: &connection, caller, mandatory, pending, lines, upload, checkpoint }
+            .run(first, body)
+            .await;
+    });
+    tokio::spawn(read.in_current_span());
     Ok(respond_with(StatusCode::OK, "application/x-ndjson", lines))
 }
 
-struct BatchReader {
-    connection: Arc<Connection>,
-    head: Parts,
-    options: Options,
-    principal: Arc<Principal>,
+struct BatchReader<'a> {
+    connection: &'a Connection,
+    caller: Caller<'a>,
+    mandatory: Option<bool>,
     pending: PendingLines,
     lines: Lines,
     /// For the part of a line that `lines` holds.
-    held: Option<Permit>,
+    upload: Upload,
+    /// When that line's progress was last judged, and how much had arrived by then.
+    checkpoint: Option<(Instant, usize)>,
 }
 
-/// The lines whose results have not been passed on, oldest first.
-struct PendingLines {
-    connection: Arc<Connection>,
-    principal: Arc<Principal>,
-    lines: VecDeque<Result<Sent, Problem>>,
-    results: Results,
-}
-
-impl BatchReader {
+impl BatchReader<'_> {
     async fn run(mut self, first: Option<Bytes>, mut body: Incoming) {
-        let app = self.connection.app.clone();
+        let app = &self.connection.app;
         let read = async {
             let mut next = first;
             while let Some(piece) = next {
                 self.take(&piece).await?;
-                next = self
-                    .pending
-                    .meanwhile(timeout(body::TIMEOUT, body::next_piece(&mut body, &app)))
-                    .await
-                    .map_err(|_| body::too_slow())??;
+                drop(piece);
+                let piece = timeout(body::TIMEOUT, body::next_piece(&mut body, app));
+                next = self.pending.meanwhile(piece).await.map_err(|_| body::too_slow())??;
             }
             // The last line needs no line break, but only if the body really ended there.
             if self.lines.is_mid_line() { self.take(b"\n").await } else { Ok(()) }
         };
         let broken_off = read.await.err();
-        let has_unread_input = broken_off.is_some();
-        self.pending.lines.extend(broken_off.map(Err));
-        while !self.pending.lines.is_empty() {
-            self.pending.pass_on_oldest().await;
+        let (has_unread_input, Self { mut pending, .. }) = (broken_off.is_some(), { self });
+        broken_off.into_iter().for_each(|problem| pending.push(Err(problem)));
+        while !pending.is_empty() {
+            pending.pass_on_oldest().await;
         }
         // A caller that is still sending reads no result until it may finish.
-        drop(self);
+        drop(pending);
         if has_unread_input {
-            drop(
-                timeout(body::TIMEOUT, async {
-                    while let Ok(Some(_)) = body::next_piece(&mut body, &app).await {}
-                })
-                .await,
-            );
+            let discard = async { while let Ok(Some(_)) = body::next_piece(&mut body, app).await {} };
+            drop(timeout(body::TIMEOUT, discard).await);
         }
     }
 
     /// An error ends the batch, as its last result.
     async fn take(&mut self, mut piece: &[u8]) -> Result<(), Problem> {
+        let (connection, app) = (self.connection, &self.connection.app);
         if self.pending.results.is_unread() {
             return Err(Problem::bad_request("the caller hung up"));
         }
-        if self.connection.app.is_closing() {
+        if app.is_closing() {
             return Err(Problem::shutting_down());
         }
-        timeout(body::TIMEOUT, self.pending.results.room())
-            .await
-            .map_err(|_| Problem::bad_request("too many results are unread"))?;
-        let budget = self.connection.app.budget.clone();
-        while !piece.is_empty() {
-            while self.pending.lines.len() >= WINDOW {
+        let room = timeout(body::TIMEOUT, self.pending.results.room()).await;
+        room.map_err(|_| Problem::bad_request("too many results are unread"))?;
+        loop {
+            while self.pending.is_full() {
                 self.pending.pass_on_oldest().await;
             }
-            if !self.held.as_ref().map_or_else(|| budget.has_room(), Permit::may_grow) {
-                // Two batches that each hold half a line must not wait for one another without end.
-                let room = timeout(self.principal.snapshot.limits.publish_timeout, budget.clone().room());
-                let waited = self.pending.meanwhile(room).await;
-                if waited.is_err() && !self.held.as_ref().is_some_and(Permit::may_grow) {
-                    return Err(Problem::buffer_full());
+            let limit = body::json_limit(self.caller.principal.snapshot.limits.max_http_body());
+            if let Some((buffer, more)) = self.lines.buffer_for(piece, limit) {
+                self.pending
+                    .meanwhile(self.upload.reserve(buffer, more, limit, &self.caller.principal, app))
+                    .await?;
+            }
+            self.caller.renew(connection).await?;
+            let mut whole = None;
+            let used =
+                self.lines.feed(piece, limit, |line| whole = Some(outgoing_of(line, limit, self.mandatory)));
+            let Some(whole) = whole else { return self.check_progress() };
+            let upload = std::mem::take(&mut self.upload);
+            (piece, self.checkpoint) = (&piece[used..], None);
+            match whole.transpose() {
+                None => {}
+                Some(Ok(outgoing)) => {
+                    let sent =
+                        self.pending.meanwhile(send(connection, &mut self.caller, outgoing, upload)).await;
+                    self.pending.push(sent);
                 }
+                Some(Err(problem)) => self.pending.push(Err(problem)),
             }
-            if !self.connection.is_current(&self.principal) {
-                self.principal =
-                    self.connection.authenticate(&self.head.headers, &self.options.vhost).await?;
-            }
-            piece = &piece[self.take_line(piece)..];
-            if let Some(Ok(sent)) = self.pending.lines.back_mut()
-                && let Some(share) = sent.full_share.take()
-            {
-                // Room comes within `publish_timeout`, since what waits that long fails.
-                self.pending.meanwhile(share.room()).await;
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    /// A long line that arrives too slowly must not keep its part of the budget.
+    fn check_progress(&mut self) -> Result<(), Problem> {
+        let held = self.lines.held_bytes();
+        self.upload.permit.take_if(|_| held == 0);
+        if self.upload.permit.is_some() {
+            // Its waits for room are not its own fault.
+            let now = Instant::now() - self.upload.waited;
+            let (since, before) = *self.checkpoint.get_or_insert((now, held));
+            if held - before >= LEAST_BYTES_PER_SECOND * body::TIMEOUT.as_secs() as usize {
+                self.checkpoint = Some((now, held));
+            } else if now - since >= body::TIMEOUT {
+                return Err(body::line_too_slow());
             }
         }
         Ok(())
     }
-
-    /// Gives the bytes used.
-    fn take_line(&mut self, piece: &[u8]) -> usize {
-        let Self { connection, principal, options, pending, .. } = self;
-        let limit = body::json_limit(principal.snapshot.limits.max_http_body());
-        let used = self.lines.feed(piece, limit, |line| {
-            let line = line.map(line_content).map_err(|TooLong| Problem::too_long(limit)).transpose();
-            pending.lines.extend(line.map(|line| send_line(connection, principal, line?, options)));
-        });
-        self.held = Some(self.lines.held_bytes())
-            .filter(|bytes| *bytes > 0)
-            .map(|bytes| connection.app.budget.acquire(bytes));
-        used
-    }
 }
 
-fn send_line(
-    connection: &Connection,
-    principal: &Arc<Principal>,
-    line: &[u8],
-    options: &Options,
-) -> Result<Sent, Problem> {
+/// `None` for a blank line.
+#[inline]
+fn outgoing_of(
+    line: Result<&[u8], TooLong>,
+    limit: usize,
+    mandatory: Option<bool>,
+) -> Result<Option<Outgoing>, Problem> {
+    let Some(line) = line_content(line.map_err(|TooLong| Problem::too_long(limit))?) else { return Ok(None) };
     let Parsed { exchange, key, draft, body } = parse_line(line)?;
-    let (exchange, key, draft) = (exchange.0.as_bytes(), key.0.as_bytes(), &draft);
-    let (size, body, mandatory) = (body.len() as u64, body.into(), options.mandatory);
-    connection.send(
-        principal,
-        Outgoing { exchange, key, draft, body, size, permit: None, mandatory, can_pause: true },
-    )
-}
-
-impl PendingLines {
-    /// It can be dropped and called again.
-    async fn pass_on_oldest(&mut self) {
-        let metrics = &self.connection.app.metrics;
-        if let Some(Ok(sent)) = self.lines.front_mut() {
-            sent.settled(metrics).await;
-        }
-        if let Some(line) = self.lines.pop_front() {
-            self.results.push(line.and_then(|sent| sent.result(&self.principal, metrics)));
-        }
-    }
-
-    /// Passes results on while `step` takes its time.
-    async fn meanwhile<T>(&mut self, step: impl Future<Output = T>) -> T {
-        let pass_on_all = async {
-            while !self.lines.is_empty() {
-                self.pass_on_oldest().await;
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            done = step => done,
-            never = pass_on_all => never,
-        }
-    }
+    let (to, size) = (Address { exchange: exchange.0.as_bytes(), key: key.0.as_bytes() }, body.len() as u64);
+    Ok(Some(Outgoing::new(to, &draft, body, size, mandatory)))
 }

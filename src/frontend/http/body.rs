@@ -5,9 +5,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
+use tokio::time::{Instant, sleep_until};
 
 use super::problem::{Kind, Problem};
-use crate::backend::Permit;
+use super::upload::Upload;
+use crate::auth::Principal;
 use crate::state::AppState;
 
 /// For a whole body, or for each piece of a batch.
@@ -17,7 +19,7 @@ pub struct WholeBody {
     /// Past the limit, this is only as much as was announced or seen, and `bytes` is incomplete.
     pub size: u64,
     pub bytes: Vec<u8>,
-    pub permit: Permit,
+    pub upload: Upload,
 }
 
 /// How long the JSON for a message may be. That leaves room for base64, or for many escapes.
@@ -27,6 +29,10 @@ pub fn json_limit(max_message_bytes: usize) -> usize {
 
 pub fn too_slow() -> Problem {
     Problem::new(Kind::TooSlow, "the body did not arrive within 30 s")
+}
+
+pub fn line_too_slow() -> Problem {
+    Problem::new(Kind::TooSlow, "a long line arrived at less than 16 KiB a second")
 }
 
 /// `None` at the end of the body.
@@ -39,29 +45,28 @@ pub async fn next_piece(body: &mut Incoming, app: &AppState) -> Result<Option<By
 }
 
 /// The budget is charged as bytes arrive, so a caller that only announces a body takes none of it.
-pub async fn read_whole(mut body: Incoming, limit: usize, app: &AppState) -> Result<WholeBody, Problem> {
-    let mut whole =
-        WholeBody { size: body.size_hint().lower(), bytes: Vec::new(), permit: app.budget.acquire(0) };
-    let reading = async {
-        while whole.size <= limit as u64 {
-            if !whole.permit.may_grow() {
-                return Err(Problem::buffer_full());
-            }
-            if body.is_end_stream() {
-                break;
-            }
-            let Some(piece) = next_piece(&mut body, app).await? else { break };
-            whole.permit.grow(piece.len());
-            whole.bytes.extend_from_slice(&piece);
-            whole.size = whole.size.max(whole.bytes.len() as u64);
+pub async fn read_whole(
+    mut body: Incoming,
+    limit: usize,
+    principal: &Principal,
+    app: &AppState,
+) -> Result<WholeBody, Problem> {
+    let announced = body.size_hint();
+    let most = announced.exact().map_or(limit, |size| size as usize);
+    let (mut size, mut bytes, mut upload, mut started) =
+        (announced.lower(), Vec::new(), Upload::default(), None);
+    while size <= limit as u64 && !body.is_end_stream() {
+        // Most bodies are there at once, and need no timer.
+        let deadline = async {
+            Box::pin(sleep_until(*started.get_or_insert_with(Instant::now) + TIMEOUT + upload.waited)).await
+        };
+        let piece = tokio::select! { biased; piece = next_piece(&mut body, app) => piece?, () = deadline => return Err(too_slow()) };
+        let Some(piece) = piece else { break };
+        size = size.max((bytes.len() + piece.len()) as u64);
+        if size <= limit as u64 {
+            upload.reserve(&mut bytes, piece.len(), most, principal, app).await?;
+            bytes.extend_from_slice(&piece);
         }
-        Ok(())
-    };
-    // Most bodies are there at once, and need no timer.
-    tokio::select! {
-        biased;
-        read = reading => read?,
-        () = async { Box::pin(tokio::time::sleep(TIMEOUT)).await } => return Err(too_slow()),
     }
-    Ok(whole)
+    Ok(WholeBody { size, bytes, upload })
 }

@@ -11,14 +11,16 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::authentication::Caller;
 use super::body::{self, WholeBody};
 use super::draft::Draft;
 use super::problem::{Kind, shortened};
-use super::send::Outgoing;
+use super::send::{Outgoing, send};
 use super::server::{Response, respond};
 use super::{Connection, Problem};
 use crate::backend::CloseKind;
 use crate::policy::Reason;
+use crate::wire::address::Address;
 use request::Request;
 
 /// The vhost and the exchange, still percent-encoded. RabbitMQ also takes a closing slash, `.` and `..`.
@@ -102,33 +104,33 @@ async fn try_publish(
     body: Incoming,
 ) -> Result<bool, Rejection> {
     let vhost = Some(percent_decode_str(vhost).decode_utf8_lossy().into_owned());
-    let principal = connection.authenticate(&head.headers, &vhost).await?;
-    let limit = body::json_limit(principal.snapshot.limits.max_http_body());
-    let WholeBody { size, bytes, permit } = body::read_whole(body, limit, &connection.app).await?;
+    let (mut caller, _charge) = Caller::of(connection, head, &body, &vhost).await?;
+    let limit = body::json_limit(caller.principal.snapshot.limits.max_http_body());
+    let WholeBody { size, bytes, upload } =
+        body::read_whole(body, limit, &caller.principal, &connection.app).await?;
     if size > limit as u64 {
         return Err(Problem::too_long(limit).into());
     }
-    let principal = connection.current(principal, &head.headers, &vhost).await?;
+    caller.renew(connection).await?;
 
-    let sent = {
-        let request = Request::parse(&bytes)?;
+    let parse = async move {
+        let mut request = Request::parse(&bytes)?;
         drop(bytes);
-        let key = request.routing_key.as_str().ok_or_else(|| bad("routing_key_not_string"))?;
-        let body = request.body()?;
+        let key = request.routing_key.take();
+        let key = key.as_str().ok_or_else(|| bad("routing_key_not_string"))?;
+        let body = request.take_body()?;
         let draft =
-            &Draft::deserialize(&request.properties).map_err(|error| bad(shortened(&error.to_string())))?;
+            Draft::deserialize(&request.properties).map_err(|error| bad(shortened(&error.to_string())))?;
         let (exchange, size) = (&Cow::from(percent_decode_str(exchange)), body.len() as u64);
-        let outgoing = Outgoing {
-            exchange,
-            key: key.as_bytes(),
-            draft,
-            body: body.into(),
+        Ok::<_, Rejection>(Outgoing::new(
+            Address { exchange, key: key.as_bytes() },
+            &draft,
+            body,
             size,
-            permit: Some(permit),
-            mandatory: Some(false),
-            can_pause: false,
-        };
-        connection.send(&principal, outgoing)?
+            Some(false),
+        ))
     };
-    Ok(sent.outcome(&principal, &connection.app.metrics).await?.is_routed)
+    let outgoing = connection.app.backends.metered(&caller.principal.caller.name).run(parse).await?;
+    let sent = send(connection, &mut caller, outgoing, upload).await?;
+    Ok(sent.outcome(&connection.app.metrics).await?.is_routed)
 }

@@ -7,7 +7,7 @@ use hyper::header::{ALLOW, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use serde_json::json;
 
 use super::server::{Response, respond};
-use crate::auth::{LoginError, Principal};
+use crate::auth::LoginError;
 use crate::backend::{BrokerError, CloseKind, Failure};
 use crate::policy::{Reason, Refusal};
 
@@ -111,7 +111,7 @@ impl Problem {
     }
 
     pub fn buffer_full() -> Self {
-        Self::unavailable("keyway holds max_buffered_bytes of messages already")
+        Self::unavailable("this tenant's share of max_buffered_bytes is in use, and no room came in time")
     }
 
     pub fn too_long(limit: usize) -> Self {
@@ -125,7 +125,7 @@ impl Problem {
         Self::new(Kind::Unknown, format!("the message may have arrived: {detail}"))
     }
 
-    pub fn of_failure(failure: &Failure, principal: &Principal) -> Self {
+    pub fn of_failure(failure: &Failure, borrows_logins: bool) -> Self {
         let from_broker = |kind, error: &BrokerError| Self {
             from_broker: Some((error.code, error.kind)),
             ..Self::new(kind, error)
@@ -135,7 +135,7 @@ impl Problem {
             Failure::Unavailable(_) => Self::unavailable(failure),
             Failure::Unknown(_) => Self::unknown(failure),
             Failure::Unsendable(refusal) => refusal.clone().into(),
-            Failure::Login(_) if principal.borrows_logins() => {
+            Failure::Login(_) if borrows_logins => {
                 Self::unavailable(format!("the broker turned down keyway's own login: {failure}"))
             }
             Failure::Login(error) if error.kind == CloseKind::AccessRefused => {

@@ -3,36 +3,56 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
 use super::Connection;
+use super::authentication::Caller;
 use super::draft::Draft;
 use super::problem::{Kind, Problem};
+use super::upload::Upload;
 use crate::auth::Principal;
+use crate::backend::Failure;
 use crate::backend::link::{Confirm, PublishId, Reply};
-use crate::backend::{Budget, Failure, Permit};
 use crate::key::{KeyBuf, text};
 use crate::metrics::Metrics;
 use crate::pipeline::{
-    Admitted, Merge, Outcome, Pause, Plan, Request, Route, Stop, Via, Waivers, WorkerScratch,
+    Admitted, Merge, Outcome, Plan, Request, Room, Route, Stop, Urgency, Via, WorkerScratch,
 };
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::address::{Address, Addresses};
 
-pub struct Outgoing<'a, 'request> {
-    pub exchange: &'a [u8],
-    pub key: &'a [u8],
-    pub draft: &'a Draft<'request>,
-    pub body: Bytes,
-    /// More than `body` holds, if reading stopped at the limit.
-    pub size: u64,
-    /// What has covered the body while it was read.
-    pub permit: Option<Permit>,
-    pub mandatory: Option<bool>,
-    /// Whether the sender waits for [`Sent::full_share`]. If not, it is turned away while a share is full.
-    pub can_pause: bool,
+/// It owns all its parts, so that its request's text can go while it waits for room.
+pub struct Outgoing {
+    /// The exchange, the key and the payload of the header frame.
+    head: Vec<u8>,
+    exchange_len: usize,
+    key_len: usize,
+    body: Vec<u8>,
+    mandatory: Option<bool>,
+}
+
+impl Outgoing {
+    /// `size` is more than `body` holds, if reading stopped at the limit.
+    #[inline]
+    pub fn new(
+        to: Address<'_>,
+        draft: &Draft<'_>,
+        body: Vec<u8>,
+        size: u64,
+        mandatory: Option<bool>,
+    ) -> Self {
+        let exchange = if to.exchange == b"amq.default" { b"" } else { to.exchange };
+        let mut head = Vec::with_capacity(exchange.len() + to.key.len() + 256);
+        head.extend_from_slice(exchange);
+        head.extend_from_slice(to.key);
+        draft.put(&mut head, size);
+        Self { head, exchange_len: exchange.len(), key_len: to.key.len(), body, mandatory }
+    }
+
+    pub fn held(&self) -> usize {
+        self.head.capacity() + self.body.capacity()
+    }
 }
 
 /// A publish whose copies are on their links.
@@ -43,8 +63,7 @@ pub struct Sent {
     may_be_unroutable: bool,
     confirms: SmallVec<[oneshot::Receiver<Confirm>; 1]>,
     merge: Merge,
-    /// An upstream's share of the budget that was used up already.
-    pub full_share: Option<Arc<Budget>>,
+    borrows_logins: bool,
 }
 
 /// A publish that the brokers confirmed.
@@ -53,75 +72,84 @@ pub struct Published {
     key: Vec<u8>,
 }
 
-impl Connection {
-    pub(super) fn send(
-        &self,
-        principal: &Arc<Principal>,
-        outgoing: Outgoing<'_, '_>,
-    ) -> Result<Sent, Problem> {
-        let Outgoing { exchange, key, draft, body, size, permit, mandatory, can_pause } = outgoing;
-        let address = Address { exchange: if exchange == b"amq.default" { b"" } else { exchange }, key };
-        let mut encoded = Addresses::default();
-        let place = (exchange.len().max(key.len()) <= MAX_SHORT_STRING).then(|| encoded.add(address));
-        let (wire_address, via) = (place.map(|place| encoded.get(place)), Via::Http { mandatory });
-        // The pipeline charges the message anew.
-        drop(permit);
-        WorkerScratch::with(&self.app.metrics, |worker| {
-            let (mut header, mut full_share) = (std::mem::take(&mut worker.header), None);
-            header.clear();
-            draft.put(&mut header, size);
-            let Admitted { plan, merge, decision, .. } = loop {
-                let waivers = Waivers { share: full_share.is_some(), ..Waivers::default() };
-                let request = Request { address, wire_address, header: &header, via, waivers };
-                match self.app.pipeline.admit(worker, principal, request).map_err(|stop| *stop) {
-                    Ok(admitted) => break admitted,
-                    Err(Stop::Pause(Pause::ForShare(share))) if can_pause => full_share = Some(share),
-                    Err(Stop::Pause(_)) => {
-                        return Err(Problem::unavailable(
-                            "an upstream of this message has its share of max_buffered_bytes waiting already",
-                        ));
-                    }
-                    Err(Stop::Refusal(refusal)) => return Err((*refusal).into()),
-                    Err(Stop::Malformed(error)) => return Err(Problem::bad_request(error)),
-                }
-            };
-            let sent = Sent {
-                address: [&decision.key, address.exchange].concat().into(),
-                key_len: decision.key.len(),
-                may_be_unroutable: mandatory == Some(false),
-                confirms: self.send_copies(principal, plan, body),
-                merge,
-                full_share,
-            };
-            worker.header = header;
-            Ok(sent)
-        })
+/// Waits for room in the budget, for up to `publish_timeout`. `upload` has covered the message so far.
+#[inline]
+pub(super) async fn send(
+    connection: &Connection,
+    caller: &mut Caller<'_>,
+    mut outgoing: Outgoing,
+    mut upload: Upload,
+) -> Result<Sent, Problem> {
+    loop {
+        upload.cover(outgoing.held(), &caller.principal, &connection.app);
+        match try_send(connection, &caller.principal, &mut outgoing, &mut upload).map_err(|stop| *stop) {
+            Ok(sent) => return Ok(sent),
+            Err(Stop::Pause(pause)) => {
+                Box::pin(upload.wait(pause.wait(), &caller.principal, &connection.app)).await?
+            }
+            Err(Stop::Refusal(refusal)) => return Err((*refusal).into()),
+            Err(Stop::Malformed(error)) => return Err(Problem::bad_request(error)),
+        }
+        caller.renew(connection).await?;
     }
+}
 
-    /// Gives the confirms that the caller waits for.
-    fn send_copies(
-        &self,
-        principal: &Arc<Principal>,
-        plan: Plan<'_>,
-        body: Bytes,
-    ) -> SmallVec<[oneshot::Receiver<Confirm>; 1]> {
+fn try_send(
+    connection: &Connection,
+    principal: &Arc<Principal>,
+    outgoing: &mut Outgoing,
+    upload: &mut Upload,
+) -> Result<Sent, Box<Stop>> {
+    let (app, Outgoing { head, exchange_len, key_len, body, mandatory }) = (&connection.app, outgoing);
+    let (exchange, rest) = head.split_at(*exchange_len);
+    let ((key, header), mut encoded) = (rest.split_at(*key_len), Addresses::default());
+    let address = Address { exchange, key };
+    let place = (exchange.len().max(key.len()) <= MAX_SHORT_STRING).then(|| encoded.add(address));
+    let request = Request {
+        address,
+        wire_address: place.map(|place| encoded.get(place)),
+        header,
+        via: Via::Http { mandatory: *mandatory },
+        arrived: body.len(),
+        urgency: Urgency {
+            room: if upload.permit.is_some() { Room::Move } else { Room::Wait },
+            skips_rate: false,
+        },
+    };
+    WorkerScratch::with(&app.metrics, |worker| {
+        let Admitted { plan, merge, decision, .. } = app.pipeline.admit(worker, principal, request)?;
         debug_assert!(!matches!(plan, Plan::Stream { .. }), "HTTP has no home channel");
         let mut confirms = SmallVec::new();
-        let Plan::Buffer(copies) = plan else { return confirms };
-        for (route, copy) in copies.with_body(body, PublishId::default()) {
-            let Route::Link(upstream) = route else { unreachable!("HTTP has no home channel") };
-            let (sender, receiver) = copy.publish_id.map(|_| oneshot::channel()).unzip();
-            self.remembered.lock().links.send(
-                &self.app,
-                principal,
-                upstream,
-                [Box::new(copy)].into(),
-                Reply::Once(sender),
-            );
-            confirms.extend(receiver);
+        if let Plan::Buffer(mut copies) = plan {
+            upload.permit.iter().for_each(|permit| copies.take_over(permit));
+            // Only its length is charged from here on.
+            if body.capacity() > body.len() + body.len() / 4 + 64 {
+                *body = body.to_vec();
+            }
+            copies.with_body(std::mem::take(body)).1.for_each(PublishId::default(), |route, copy| {
+                let Route::Link(upstream) = route else { unreachable!("HTTP has no home channel") };
+                let (sender, receiver) = copy.publish_id.map(|_| oneshot::channel()).unzip();
+                let (messages, reply) = ([Box::new(copy)].into(), Reply::Once(sender));
+                connection.remembered.lock().links.send(
+                    app,
+                    principal,
+                    upstream,
+                    messages,
+                    reply,
+                    upload.waited,
+                );
+                confirms.extend(receiver);
+            });
         }
-        confirms
-    }
+        Ok(Sent {
+            address: [&decision.key, exchange].concat().into(),
+            key_len: decision.key.len(),
+            may_be_unroutable: *mandatory == Some(false),
+            borrows_logins: principal.borrows_logins(),
+            confirms,
+            merge,
+        })
+    })
 }
 
 impl Sent {
@@ -131,15 +159,15 @@ impl Sent {
             let ended = |_| Confirm::Failed(Failure::Unknown("its link ended".into()).into());
             let (returned, result) = confirm.await.unwrap_or_else(ended).into_parts();
             self.confirms.pop();
-            if let Some(message) = returned {
-                self.merge.note_return(*message, Some(&self.address[..self.key_len]), metrics);
+            if let Some(head) = returned {
+                self.merge.note_return(&head, Some(&self.address[..self.key_len]), metrics);
             }
             self.merge.settle(result);
         }
     }
 
     /// Call after [`Sent::settled`].
-    pub fn result(mut self, principal: &Principal, metrics: &Metrics) -> Result<Published, Problem> {
+    pub fn result(mut self, metrics: &Metrics) -> Result<Published, Problem> {
         let mut key = self.address.into_vec();
         let exchange = KeyBuf::from_slice(&key[self.key_len..]);
         key.truncate(self.key_len);
@@ -151,16 +179,16 @@ impl Sent {
                     format!("no binding of exchange '{}' takes key '{}'", text(&exchange), text(&key));
                 Err(Problem::new(Kind::Unroutable, detail))
             }
-            Outcome::Failed(failure) => Err(Problem::of_failure(&failure, principal)),
+            Outcome::Failed(failure) => Err(Problem::of_failure(&failure, self.borrows_logins)),
             Outcome::Partial(failure) => Err(Problem::unknown(format!(
                 "some destinations confirmed it, and another failed: {failure}"
             ))),
         }
     }
 
-    pub async fn outcome(mut self, principal: &Principal, metrics: &Metrics) -> Result<Published, Problem> {
+    pub async fn outcome(mut self, metrics: &Metrics) -> Result<Published, Problem> {
         self.settled(metrics).await;
-        self.result(principal, metrics)
+        self.result(metrics)
     }
 }
 

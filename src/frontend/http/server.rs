@@ -28,6 +28,9 @@ const IDLE_PERIOD: Duration = Duration::from_secs(75);
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
+/// How much of an HTTP/2 request's body can wait unread.
+pub const STREAM_WINDOW: u32 = 128 << 10;
+const STREAM_SEND_BYTES: usize = 16 << 10;
 
 pub type Whole = Full<Bytes>;
 pub type Response = hyper::Response<Whole>;
@@ -62,6 +65,11 @@ pub async fn serve<F, B>(
         .auto_date_header(false);
     let mut http2 = builder.http2();
     http2.timer(TokioTimer::new()).keep_alive_interval(IDLE_PERIOD);
+    // The connection's window is never the limit, or requests that wait for room would hold up the one that has it.
+    http2
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW);
+    http2.max_send_buf_size(STREAM_SEND_BYTES);
     http2.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32);
 
     let mut connection = pin!(builder.serve_connection(TokioIo::new(Lingering::new(stream)), service));

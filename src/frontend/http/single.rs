@@ -7,12 +7,14 @@ use hyper::http::request::Parts;
 use hyper::{HeaderMap, StatusCode};
 use percent_encoding::{percent_decode, percent_decode_str};
 
+use super::authentication::Caller;
 use super::body::{WholeBody, read_whole};
 use super::draft::Draft;
 use super::options::Options;
-use super::send::Outgoing;
+use super::send::{Outgoing, send};
 use super::server::{Response, respond};
 use super::{Connection, Problem};
+use crate::wire::address::Address;
 use crate::wire::content::Property;
 use crate::wire::json::OwnedTable;
 
@@ -24,41 +26,28 @@ pub async fn publish(
     body: Incoming,
 ) -> Result<Response, Problem> {
     let Options { mandatory, vhost } = Options::parse(head.uri.query())?;
-    let principal = connection.authenticate(&head.headers, &vhost).await?;
+    let (mut caller, _charge) = Caller::of(connection, head, &body, &vhost).await?;
     let (exchange, key) = target.split_once('/').unwrap_or((target, ""));
     if exchange.is_empty() {
         return Err(Problem::bad_request("name an exchange, or `amq.default`"));
     }
-    let limit = principal.snapshot.limits.max_http_body();
-    let WholeBody { size, bytes, permit } = read_whole(body, limit, &connection.app).await?;
+    let limit = caller.principal.snapshot.limits.max_http_body();
+    let WholeBody { size, bytes, upload } =
+        read_whole(body, limit, &caller.principal, &connection.app).await?;
     // With rules that raised the limit meanwhile, a body that was cut short would pass.
-    let principal = if size > limit as u64 {
-        principal
-    } else {
-        connection.current(principal, &head.headers, &vhost).await?
-    };
+    if size <= limit as u64 {
+        caller.renew(connection).await?;
+    }
 
-    let sent = {
+    let outgoing = {
         let [exchange, key] = &[exchange, key].map(|part| match part.contains('%') {
             true => Cow::from(percent_decode_str(part)),
             false => part.as_bytes().into(),
         });
-        let draft = &draft_of(&head.headers)?;
-        connection.send(
-            &principal,
-            Outgoing {
-                exchange,
-                key,
-                draft,
-                body: bytes.into(),
-                size,
-                permit: Some(permit),
-                mandatory,
-                can_pause: false,
-            },
-        )?
+        Outgoing::new(Address { exchange, key }, &draft_of(&head.headers)?, bytes, size, mandatory)
     };
-    let published = sent.outcome(&principal, &connection.app.metrics).await?;
+    let sent = send(connection, &mut caller, outgoing, upload).await?;
+    let published = sent.outcome(&connection.app.metrics).await?;
     let mut line = Vec::with_capacity(96);
     line.push(b'{');
     published.finish_line(&mut line);

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::deserialize_object;
 use crate::wire::MAX_SHORT_STRING;
+use crate::wire::frame::MAX_FRAME_MAX;
 use crate::wire::reader::{put_short_string, put_sized};
 use crate::wire::table::{MAX_DEPTH, Table, Value};
 
@@ -82,9 +83,19 @@ struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
-    fn put<E>(self, letter: u8, bytes: &[u8]) -> Result<(), E> {
+    fn put<E: Error>(self, letter: u8, bytes: &[u8]) -> Result<(), E> {
+        self.check_size(bytes.len())?;
         Value { letter, bytes }.put(self.out);
         Ok(())
+    }
+
+    /// A table is several times the size of its JSON, and must fit in a frame.
+    fn check_size<E: Error>(&self, more: usize) -> Result<(), E> {
+        if self.out.len() + more > MAX_FRAME_MAX {
+            Err(E::custom("a table is larger than 1 MiB"))
+        } else {
+            Ok(())
+        }
     }
 
     fn nest<E: Error>(
@@ -95,6 +106,7 @@ impl Encoder<'_> {
         if self.depth > MAX_DEPTH {
             return Err(E::custom("tables nest more than 64 deep"));
         }
+        self.check_size(0)?;
         self.out.push(letter);
         put_sized(self.out, |out| fill(out, self.depth + 1))
     }
@@ -115,19 +127,19 @@ impl<'de> Visitor<'de> for Encoder<'_> {
         f.write_str("a header's value")
     }
 
-    fn visit_unit<E>(self) -> Result<(), E> {
+    fn visit_unit<E: Error>(self) -> Result<(), E> {
         self.put(b'V', &[])
     }
 
-    fn visit_bool<E>(self, flag: bool) -> Result<(), E> {
+    fn visit_bool<E: Error>(self, flag: bool) -> Result<(), E> {
         self.put(b't', &[flag.into()])
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<(), E> {
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
         self.put(b'S', text.as_bytes())
     }
 
-    fn visit_i64<E>(self, integer: i64) -> Result<(), E> {
+    fn visit_i64<E: Error>(self, integer: i64) -> Result<(), E> {
         self.put(b'l', &integer.to_be_bytes())
     }
 

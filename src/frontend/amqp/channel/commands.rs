@@ -8,10 +8,7 @@ use crate::frontend::amqp::context::{Access, Context, DeclareStep, Halt, Taken};
 use crate::key::{KeyBuf, REPLY_QUEUE};
 use crate::policy::{Action, KnownQueues, Refusal, Ruling, Scratch};
 use crate::wire::command::Command;
-use crate::wire::method::{Close, Code, Method, MethodId};
-
-/// Only a client that does not wait for its answers has more than one.
-const MAX_OPEN_REQUESTS: usize = 1 << 20;
+use crate::wire::method::{Close, Method, MethodId};
 
 #[derive(Default)]
 pub struct Commands {
@@ -31,9 +28,6 @@ impl Commands {
         scratch: &mut Scratch,
         out: &mut Vec<u8>,
     ) -> Taken {
-        if home.open_requests() >= MAX_OPEN_REQUESTS {
-            return Err(Close::new(Code::NOT_ALLOWED, "too many requests await their answers").into());
-        }
         // A consumer that the client is about to start may have the tag of one that keyway is ending.
         home.write_cancels(out);
         match method.id {
@@ -43,7 +37,7 @@ impl Commands {
                 }
             }
             MethodId::TX_COMMIT | MethodId::TX_ROLLBACK => {
-                home.broker.send_as_fence(method, Fence::Clients, out);
+                home.end_transaction(method, out);
                 ledger.end_transaction(method.id == MethodId::TX_COMMIT);
             }
             MethodId::FLOW => home.broker.send_as_fence(method, Fence::Clients, out),
@@ -76,6 +70,7 @@ impl Commands {
         scratch: &mut Scratch,
         out: &mut Vec<u8>,
     ) -> Taken {
+        context.begin_costly_frame()?;
         let (Principal { snapshot, caller, .. }, id) = (context.rights(), command.id);
         let queues =
             KnownQueues { generated: context.home.generated_queues.names(), last: home.last_queue.name() };

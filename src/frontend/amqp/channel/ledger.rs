@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use crate::backend::channel::Observer;
 use crate::backend::link::{Confirm, PublishId};
-use crate::backend::{Failure, Permit, TagMap};
+use crate::backend::{Failure, TagMap};
 use crate::metrics::Metrics;
-use crate::pipeline::{Merge, Outcome};
-use crate::wire::message::Message;
+use crate::pipeline::{Merge, Outcome, Return};
+use crate::wire::message::{Head, Message};
 use crate::wire::method::Ack;
+use crate::wire::output::Output;
 
 const CONFIRM_BYTES: usize = 21;
 
@@ -29,7 +30,9 @@ pub struct Ledger {
     /// The last publish before the last tick.
     last_at_tick: u64,
     /// Returns for what the rules could not route in the open transaction.
-    uncommitted_returns: Vec<(Message, Arc<Permit>)>,
+    uncommitted_returns: Vec<Message>,
+    /// What the open transaction holds of the budget.
+    pub held_until_commit: usize,
     /// Those that only closing the channel can tell the client.
     failures: VecDeque<Arc<Failure>>,
     returns: Vec<Message>,
@@ -79,6 +82,7 @@ impl Ledger {
             has_wanted_returns: false,
             last_at_tick: 0,
             uncommitted_returns: Vec::new(),
+            held_until_commit: 0,
             failures: VecDeque::new(),
             returns: Vec::new(),
             return_bytes: 0,
@@ -116,32 +120,33 @@ impl Ledger {
         self.returns.push(message);
     }
 
-    pub fn queue_return_at_commit(&mut self, returned: (Message, Arc<Permit>)) {
-        self.uncommitted_returns.push(returned);
+    pub fn queue_return_at_commit(&mut self, message: Message) {
+        self.held_until_commit += message.size();
+        self.uncommitted_returns.push(message);
     }
 
     pub fn end_transaction(&mut self, is_committed: bool) {
-        for (message, _) in std::mem::take(&mut self.uncommitted_returns).into_iter().filter(|_| is_committed)
-        {
+        self.held_until_commit = 0;
+        for message in std::mem::take(&mut self.uncommitted_returns).into_iter().filter(|_| is_committed) {
             self.queue_return(message);
         }
     }
 
-    fn note_return(&mut self, publish: u64, message: Message) {
-        if let Some(message) =
-            self.open.get_mut(publish).and_then(|it| it.note_return(message, None, &self.metrics))
-        {
-            self.queue_return(message);
+    /// Gives a head if the client is to get the broker's body under that.
+    fn note_return(&mut self, publish: u64, head: &Head) -> Option<Head> {
+        match self.open.get_mut(publish)?.note_return(head, None, &self.metrics)? {
+            Return::Head(head) => return Some(head),
+            Return::Whole(message) => self.queue_return(message),
         }
+        None
     }
 
     #[inline]
     pub fn handle_link_confirm(&mut self, id: PublishId, confirm: Confirm) {
         let (returned, result) = confirm.into_parts();
         self.on_links -= 1;
-        if let Some(message) = returned {
-            self.note_return(id.publish, *message);
-        }
+        let relayed = returned.and_then(|head| self.note_return(id.publish, &head));
+        debug_assert!(relayed.is_none(), "a link has no body to relay");
         self.settle(id.publish, result);
     }
 
@@ -213,7 +218,7 @@ impl Ledger {
     }
 
     /// Appends the returns, then the nacks, then the acks, as one range wherever no gap is in the way.
-    pub fn write(&mut self, out: &mut Vec<u8>, frame_max: usize) {
+    pub fn write(&mut self, out: &mut Output, frame_max: usize) {
         let channel = self.channel;
         self.returns.drain(..).for_each(|message| message.put_return(out, channel, frame_max));
         self.return_bytes = 0;
@@ -223,17 +228,25 @@ impl Ledger {
         self.acks.write(first_gap, out, channel);
     }
 
-    /// At each tick. If nothing was published since the last, gives back the memory that a burst took, and says so.
-    pub fn shrink_if_quiet(&mut self) -> bool {
-        let is_quiet =
-            std::mem::replace(&mut self.last_at_tick, self.open.last_tag()) == self.open.last_tag();
-        if is_quiet {
-            self.open.shrink_to_fit();
-            self.returns.shrink_to_fit();
-            self.acks.0.shrink_to_fit();
-            self.nacks.shrink_to_fit();
-        }
-        is_quiet
+    /// Whether nothing was published since the last call.
+    pub fn take_is_quiet(&mut self) -> bool {
+        std::mem::replace(&mut self.last_at_tick, self.open.last_tag()) == self.open.last_tag()
+    }
+
+    pub fn shrink_to_fit(&mut self) {
+        self.open.shrink_to_fit();
+        self.returns.shrink_to_fit();
+        self.acks.0.shrink_to_fit();
+        self.nacks.shrink_to_fit();
+    }
+
+    /// The memory that it holds, apart from messages that are charged by themselves.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.open.held()
+            + size_of::<Message>() * self.returns.capacity()
+            + 16 * self.acks.0.capacity()
+            + 8 * self.nacks.capacity()
     }
 
     /// How many publishes await a broker.
@@ -250,11 +263,6 @@ impl Ledger {
         self.open.last_tag()
     }
 
-    /// In a transaction: whether anything is held until its end.
-    pub fn awaits_commit(&self) -> bool {
-        !(self.open.is_empty() && self.uncommitted_returns.is_empty())
-    }
-
     /// Whether the client has ever asked for the return of a publish that went to a broker.
     pub fn has_wanted_returns(&self) -> bool {
         self.has_wanted_returns
@@ -268,8 +276,8 @@ impl Observer<u64> for Ledger {
         self.settle(publish, if is_ack { Ok(()) } else { Err(Failure::Nacked.into()) });
     }
 
-    fn returned(&mut self, publish: &mut u64, message: Message) {
-        self.note_return(*publish, message);
+    fn returned(&mut self, publish: &mut u64, head: &Head) -> Option<Head> {
+        self.note_return(*publish, head)
     }
 
     fn perhaps_returned(&mut self, publish: &mut u64) {
@@ -281,11 +289,6 @@ impl Observer<u64> for Ledger {
 
     fn queued(&mut self, publish: &u64) {
         self.open.get_mut(*publish).into_iter().for_each(|merge| merge.note_queued(&self.metrics));
-    }
-
-    /// The client gets it as the broker has it, which is true for whichever publish it was.
-    fn returned_unmatched(&mut self, message: Message) {
-        self.queue_return(message);
     }
 }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::ledger::Ledger;
 use crate::auth::Principal;
+use crate::backend::LEAST_BYTES_PER_SECOND;
 use crate::backend::channel::Mode;
 use crate::backend::home::HomeChannel;
 use crate::frontend::amqp::close::close_for_refusal;
@@ -18,6 +18,10 @@ use crate::pipeline::{
 use crate::wire::content::ContentHeader;
 use crate::wire::frame::{self, Frame, Kind};
 use crate::wire::method::{Close, Code, MethodId, Publish};
+use crate::wire::output::Output;
+
+/// A header of this size can hold hundreds of `CC` keys, each of which is decided on.
+const COSTLY_HEADER: usize = 4096;
 
 #[derive(Default)]
 pub struct PublishReader {
@@ -58,8 +62,8 @@ struct Buffering {
     copies: Box<Copies>,
     merge: Merge,
     body: Vec<u8>,
-    /// Set by a tick, and cleared by the next frame.
-    stalled_since: Option<Instant>,
+    /// When its progress was last judged, and how much had arrived by then.
+    checkpoint: (Instant, usize),
 }
 
 /// Where a channel's publishes go.
@@ -68,7 +72,7 @@ pub struct Target<'a> {
     pub ledger: &'a mut Ledger,
     pub context: &'a mut Context,
     /// To the home broker.
-    pub out: &'a mut Vec<u8>,
+    pub out: &'a mut Output,
 }
 
 impl PublishReader {
@@ -85,7 +89,7 @@ impl PublishReader {
         let number = to.home.broker.number();
         match Frame::split(following, to.context.frame_max) {
             Ok(Some(next)) if (next.kind, next.channel) == (Kind::Header, number) => {
-                self.begin(arguments, next.payload(), worker, to)?;
+                self.begin(arguments, next.payload(), following.len() - next.bytes.len(), worker, to)?;
                 *following = &following[next.bytes.len()..];
                 if let ClientFrameState::Body { left, .. } = self.state
                     && !frame::starts_with_body(following, number, left)
@@ -113,15 +117,16 @@ impl PublishReader {
         let expected = match (frame.kind, &mut self.state) {
             (Kind::Body, ClientFrameState::Body { left, sink }) => {
                 let payload = frame.payload();
-                *left = left
+                let rest = left
                     .checked_sub(payload.len() as u64)
                     .ok_or_else(|| unexpected("a body is longer than announced"))?;
                 if *sink == Sink::Broker {
                     to.out.extend_from_slice(frame.bytes);
-                } else if let Some(buffering) = &mut self.buffering {
-                    buffering.body.extend_from_slice(payload);
-                    buffering.stalled_since = None;
+                } else if let Some(Buffering { copies, body, .. }) = &mut self.buffering {
+                    let size = body.len() + *left as usize;
+                    copies.append(body, payload, size, to.context.retry.urgency.room).map_err(halt_for)?;
                 }
+                *left = rest;
                 self.finish_if_whole(to);
                 return Ok(());
             }
@@ -144,17 +149,19 @@ impl PublishReader {
         to: &mut Target<'_>,
     ) -> Taken {
         let arguments = std::mem::take(&mut self.arguments);
-        let taken = self.begin(&arguments, header, worker, to);
+        let taken = self.begin(&arguments, header, 0, worker, to);
         self.arguments = arguments;
         header.clone_into(&mut self.header);
         taken
     }
 
+    /// `arrived` is how many bytes of input follow the header.
     #[inline(never)]
     fn begin(
         &mut self,
         arguments: &[u8],
         header: &[u8],
+        arrived: usize,
         worker: &mut WorkerScratch,
         to: &mut Target<'_>,
     ) -> Taken {
@@ -165,6 +172,9 @@ impl PublishReader {
                 .into());
         }
         let Target { home, ledger, context, out } = to;
+        if header.len() > COSTLY_HEADER {
+            context.begin_costly_frame()?;
+        }
         let channel = ClientChannel {
             frame_max: context.frame_max,
             is_transactional: home.broker.mode() == Mode::Transaction,
@@ -176,21 +186,24 @@ impl PublishReader {
             wire_address: Some(wire_address),
             header,
             via,
-            waivers: context.retry.waivers,
+            arrived,
+            urgency: context.retry.urgency,
         };
         let Admitted { plan, merge, body_size, .. } =
             context.app.pipeline.admit(worker, &context.principal, request).map_err(halt_for)?;
         let sink = match plan {
             Plan::Stream { address, header, watch } => {
                 if merge.holds_budget() {
-                    home.request_fence();
+                    hold_for_return(&merge, home, ledger);
                 }
                 home.broker.begin_publish(address, header, watch, out).track(|| ledger.open(merge));
                 Sink::Broker
             }
             Plan::Buffer(copies) => {
-                let (principal, body) = (context.principal.clone(), Vec::with_capacity(body_size as usize));
-                self.buffering = Some(Buffering { principal, copies, merge, body, stalled_since: None });
+                let (principal, body) =
+                    (context.principal.clone(), Vec::with_capacity(arrived.min(body_size as usize)));
+                self.buffering =
+                    Some(Buffering { principal, copies, merge, body, checkpoint: (context.now, 0) });
                 Sink::Buffer
             }
             Plan::Discard => Sink::Nowhere,
@@ -215,33 +228,34 @@ impl PublishReader {
 
     #[inline(never)]
     fn dispatch(&mut self, Target { home, ledger, context, out }: &mut Target<'_>) {
-        let Some(Buffering { principal, mut copies, merge, body, .. }) = self.buffering.take() else {
+        let Some(Buffering { principal, copies, mut merge, body, .. }) = self.buffering.take() else {
             return;
         };
-        let (body, origin) = (Bytes::from(body), copies.origin);
-        match copies.take_return(&body) {
-            Some(returned) if home.broker.mode() == Mode::Transaction => {
-                ledger.queue_return_at_commit(returned)
-            }
-            Some((message, _)) => ledger.queue_return(message),
-            None if merge.holds_budget() => home.request_fence(),
+        let (origin, (original, copies)) = (copies.origin, copies.with_body(body));
+        match original {
             None => {}
+            Some(message) if !copies.is_empty() => {
+                merge.keep_for_return(message);
+                hold_for_return(&merge, home, ledger);
+            }
+            Some(message) if home.broker.mode() == Mode::Transaction => {
+                ledger.queue_return_at_commit(message)
+            }
+            Some(message) => ledger.queue_return(message),
         }
         let publish = if merge.is_settled() { ledger.open_settled() } else { ledger.open(merge) };
-        for (route, copy) in copies.with_body(body, ledger.id_of(publish)) {
-            match route {
-                Route::Link(upstream) => {
-                    ledger.on_links += usize::from(copy.publish_id.is_some());
-                    context.outbox.push(&principal, upstream, Box::new(copy));
-                }
-                Route::Home => {
-                    let sent = home.broker.publish(&copy.message, copy.watch(origin), context.frame_max, out);
-                    if !sent.track(|| publish) {
-                        ledger.settle(publish, Ok(()));
-                    }
+        copies.for_each(ledger.id_of(publish), |route, copy| match route {
+            Route::Link(upstream) => {
+                ledger.on_links += usize::from(copy.publish_id.is_some());
+                context.outbox.push(&principal, upstream, Box::new(copy));
+            }
+            Route::Home => {
+                let sent = home.broker.publish(&copy.message, copy.watch(origin), context.frame_max, out);
+                if !sent.track(|| publish) {
+                    ledger.settle(publish, Ok(()));
                 }
             }
-        }
+        });
     }
 
     /// Drops the unfinished message, unless the broker has a part of it.
@@ -267,13 +281,30 @@ impl PublishReader {
         Err(close_for_refusal(&refusal, MethodId::PUBLISH))
     }
 
-    /// At each tick. A message that stops arriving must not keep its budget from everyone else.
-    pub fn check_progress(&mut self, now: Instant, timeout: Duration) -> Result<(), Close> {
-        if self.buffering.as_mut().is_some_and(|it| now - *it.stalled_since.get_or_insert(now) >= timeout) {
-            let text = "the rest of a message did not arrive within publish_timeout";
+    /// A message that arrives too slowly must not keep its part of the budget.
+    /// `was_read` says whether the client has been read since the last call, so that a delay is its own.
+    pub fn check_progress(&mut self, now: Instant, was_read: bool, timeout: Duration) -> Result<(), Close> {
+        let Some(Buffering { checkpoint, body, .. }) = &mut self.buffering else { return Ok(()) };
+        let (waited, arrived) = (now - checkpoint.0, body.len() - checkpoint.1);
+        if !was_read || arrived as f64 >= LEAST_BYTES_PER_SECOND as f64 * timeout.as_secs_f64() {
+            *checkpoint = (now, body.len());
+        } else if waited >= timeout {
+            let text = "the rest of a message did not arrive within publish_timeout, or at 16 KiB a second";
             return Err(Close::new(Code::PRECONDITION_FAILED, text).caused_by(MethodId::PUBLISH));
         }
         Ok(())
+    }
+
+    pub fn shrink_to_fit(&mut self) {
+        if !self.is_inside_message() {
+            (self.arguments, self.header) = Default::default();
+        }
+    }
+
+    /// The memory that it holds, apart from a message that is charged by itself.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.arguments.capacity() + self.header.capacity()
     }
 
     #[inline(always)]
@@ -281,8 +312,18 @@ impl PublishReader {
         !matches!(self.state, ClientFrameState::Method)
     }
 
-    pub fn is_buffering(&self) -> bool {
-        self.buffering.is_some()
+    /// What the unfinished message is charged for.
+    pub fn buffered(&self) -> usize {
+        self.buffering.as_ref().map_or(0, |it| it.copies.held())
+    }
+}
+
+/// What is kept for a return is freed by a confirm, a fence or the end of a transaction.
+#[inline(never)]
+fn hold_for_return(merge: &Merge, home: &mut HomeChannel, ledger: &mut Ledger) {
+    match home.broker.mode() {
+        Mode::Transaction => ledger.held_until_commit += merge.held(),
+        _ => home.request_fence(),
     }
 }
 

@@ -1,11 +1,9 @@
 //! Reading a client's socket: pausing, looking past a pause for its close, and cutting it off.
 
-use std::future::ready;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use crate::backend::{Budget, Permit};
+use crate::backend::{Claim, Permit};
 use crate::net::Socket;
 use crate::wire::frame::MAX_FRAME_MAX;
 
@@ -23,10 +21,14 @@ pub type Resume = Pin<Box<dyn Future<Output = ()> + Send>>;
 pub struct Reader {
     state: State,
     /// Set while the buffered input waits for something, or only for its turn.
-    pause: Option<Resume>,
+    pause: Option<Pause>,
     was_held_up: bool,
-    /// For input that was read past a pause.
-    read_ahead: Option<Permit>,
+    was_held_up_since_check: bool,
+}
+
+enum Pause {
+    Turn,
+    Until(Resume),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -35,6 +37,8 @@ enum State {
     Open,
     /// What the client has written so far is taken in at each check, up to so many bytes more.
     CuttingOff(usize),
+    /// There is no memory for that, so only so many bytes more are read, as there is room.
+    Limited(usize),
     /// Its last frames are in the buffer.
     Buffered,
     Done,
@@ -64,13 +68,22 @@ impl Reader {
 
     /// `can_read` is false while there is no room for what the frames would cause.
     pub fn poll(&mut self, client: &mut Socket, can_read: bool, cx: &mut Context<'_>) -> Poll<Read> {
-        self.was_held_up |= !can_read || self.is_paused();
+        let is_held_up = !can_read || matches!(self.pause, Some(Pause::Until(_)));
+        self.was_held_up |= is_held_up || self.is_paused();
+        self.was_held_up_since_check |= is_held_up;
         let has_frames = std::task::ready!(match (&mut self.pause, self.state) {
             _ if !can_read => Poll::Pending,
-            (Some(pause), _) => pause.as_mut().poll(cx).map(|()| true),
+            (Some(Pause::Turn), _) => Poll::Ready(true),
+            (Some(Pause::Until(resume)), _) => resume.as_mut().poll(cx).map(|()| true),
             (None, State::Open) => client.poll_fill(cx).map(|read| read.is_ok()),
             (None, State::CuttingOff(_)) => Poll::Pending,
-            (None, State::Buffered | State::Done) => Poll::Ready(false),
+            (None, State::Limited(left @ 1..)) => {
+                let before = client.input.len();
+                let has_read = matches!(client.poll_fill(cx), Poll::Ready(Ok(())));
+                self.state = State::Limited(left.saturating_sub(client.input.len() - before));
+                Poll::Ready(has_read)
+            }
+            (None, State::Limited(0) | State::Buffered | State::Done) => Poll::Ready(false),
         });
         self.pause = None;
         if !has_frames {
@@ -84,6 +97,11 @@ impl Reader {
         std::mem::take(&mut self.was_held_up) && client.has_hung_up()
     }
 
+    /// Whether the client has been read without a pause since the last call.
+    pub fn take_was_read(&mut self) -> bool {
+        !std::mem::take(&mut self.was_held_up_since_check)
+    }
+
     /// How many of the `pending` bytes to handle now.
     pub fn portion(pending: usize) -> usize {
         pending.min(MOST_AT_ONCE)
@@ -92,15 +110,15 @@ impl Reader {
     /// After a portion. `has_more` says that it was not all of the buffered input.
     pub fn conclude(&mut self, resume: Option<Resume>, has_more: bool) {
         match resume {
-            Some(resume) => self.pause = Some(resume),
+            Some(resume) => self.pause = Some(Pause::Until(resume)),
             None if has_more => self.offer_again(),
-            None => self.read_ahead = None,
+            None => {}
         }
     }
 
     /// Has the buffered input handled as soon as nothing else is in the way.
     pub fn offer_again(&mut self) {
-        self.pause.get_or_insert_with(|| Box::pin(ready(())));
+        self.pause.get_or_insert(Pause::Turn);
     }
 
     /// For a client that is not being read: whether it has closed its socket.
@@ -110,37 +128,40 @@ impl Reader {
     pub fn check_for_close(
         &mut self,
         client: &mut Socket,
-        budget: &Arc<Budget>,
+        permit: &mut Permit,
         cx: &mut Context<'_>,
     ) -> bool {
         if !client.has_hung_up() && client.is_full() {
-            let held = client.input.pending().len();
-            if held < MOST_READ_AHEAD
-                && self.read_ahead.as_ref().map_or_else(|| budget.has_room(), Permit::may_grow)
-            {
-                client.fill_available(cx, MOST_READ_AHEAD - held);
-                self.read_ahead = Some(budget.acquire(client.input.pending().len()));
-                self.offer_again();
-            } else {
-                client.prod();
-            }
+            let before = client.input.len();
+            client
+                .fill_available(cx, |len, held| len < MOST_READ_AHEAD && covers(permit, held, Claim::Usual));
+            if client.input.len() > before { self.offer_again() } else { client.prod() }
         }
         client.has_hung_up()
     }
 
     /// Takes in what the client has written so far, whatever it waits for, and nothing that it writes later.
-    pub fn cut_off(&mut self, client: &mut Socket, cx: &mut Context<'_>) {
+    pub fn cut_off(&mut self, client: &mut Socket, permit: &mut Permit, cx: &mut Context<'_>) {
         let limit = match self.state {
             State::Open => MOST_UNREAD,
             State::CuttingOff(limit) => limit,
-            State::Buffered | State::Done => return,
+            State::Limited(_) | State::Buffered | State::Done => return,
         };
-        let before = client.input.pending().len();
-        self.state = match client.fill_available(cx, limit) {
-            true => State::CuttingOff(limit.saturating_sub(client.input.pending().len() - before)),
-            false => State::Buffered,
+        let (before, mut has_room) = (client.input.len(), true);
+        let may_have_more = client.fill_available(cx, |len, held| {
+            has_room = covers(permit, held, Claim::Overdraft);
+            has_room && len - before < limit
+        });
+        self.state = match may_have_more {
+            true => State::CuttingOff(limit.saturating_sub(client.input.len() - before)),
+            false if has_room => State::Buffered,
+            false => State::Limited(client.unread_bytes()),
         };
         self.offer_again();
         cx.waker().wake_by_ref();
     }
+}
+
+fn covers(permit: &mut Permit, bytes: usize, claim: Claim) -> bool {
+    bytes <= permit.bytes() || permit.try_grow(bytes - permit.bytes(), claim)
 }

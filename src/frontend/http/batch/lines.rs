@@ -19,6 +19,17 @@ impl Lines {
         self.partial.len()
     }
 
+    /// The buffer that [`Lines::feed`] would add to, and how many bytes.
+    #[inline]
+    pub fn buffer_for(&mut self, input: &[u8], limit: usize) -> Option<(&mut Vec<u8>, usize)> {
+        let end = memchr::memchr(b'\n', input);
+        let more = end.unwrap_or(input.len());
+        let is_kept = !self.is_too_long
+            && self.partial.len() + more <= limit
+            && (end.is_none() || !self.partial.is_empty());
+        is_kept.then_some((&mut self.partial, more))
+    }
+
     /// Takes `input` up to its first line break, and hands that line to `handle`. Gives the bytes used.
     /// A line within one piece of input is not copied.
     pub fn feed(&mut self, input: &[u8], limit: usize, handle: impl FnOnce(Result<&[u8], TooLong>)) -> usize {

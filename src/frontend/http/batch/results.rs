@@ -1,7 +1,8 @@
 //! The result lines of a batch, between being known and being read.
 //!
 //! Many clients send a whole request before they read. Waiting for one would deadlock, and keeping its
-//! lines would take memory without end. So past a backlog, results are kept as runs of short lines.
+//! lines would take memory without end. So past a backlog, or the tenant's share of the budget,
+//! results are kept as runs of short lines.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -14,6 +15,7 @@ use hyper::body::{Body, Frame};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::backend::{Permit, Share};
 use crate::frontend::http::Problem;
 use crate::frontend::http::send::Published;
 
@@ -21,18 +23,18 @@ use crate::frontend::http::send::Published;
 const MAX_FULL_BYTES: usize = 4 << 20;
 /// How many changes of outcome may wait after those. Each takes four bytes.
 const MAX_RUNS: usize = 1 << 20;
-const PIECE_BYTES: usize = 64 << 10;
+/// So much is covered by the batch itself, and is handed to the connection at a time.
+const PIECE_BYTES: usize = 16 << 10;
 
-#[derive(Default)]
 struct Shared {
     backlog: Mutex<Backlog>,
     taken: Notify,
 }
 
-#[derive(Default)]
 struct Backlog {
-    /// They come before `runs`.
-    full: Vec<u8>,
+    permit: Permit,
+    /// Pieces of full lines. They come before `runs`.
+    full: VecDeque<Vec<u8>>,
     /// An index into `short_lines`, and how often it repeats.
     runs: VecDeque<(u16, u16)>,
     /// One for each status and code that has come up.
@@ -47,8 +49,8 @@ pub struct Results(Arc<Shared>);
 /// The response's body.
 pub struct ResultLines(Arc<Shared>);
 
-pub fn channel() -> (Results, ResultLines) {
-    let shared = Arc::<Shared>::default();
+pub fn channel(share: Arc<Share>) -> (Results, ResultLines) {
+    let shared = Arc::new(Shared { backlog: Mutex::new(Backlog::new(share)), taken: Notify::new() });
     (Results(shared.clone()), ResultLines(shared))
 }
 
@@ -58,10 +60,13 @@ impl Results {
         match result {
             _ if backlog.is_unread => {}
             Ok(published) if backlog.takes_full_lines() => {
-                backlog.full.extend_from_slice(b"{\"status\":200,");
-                published.finish_line(&mut backlog.full);
+                let piece = backlog.last_piece();
+                piece.extend_from_slice(b"{\"status\":200,");
+                published.finish_line(piece);
             }
-            Err(problem) if backlog.takes_full_lines() => backlog.full.extend(problem.line().into_bytes()),
+            Err(problem) if backlog.takes_full_lines() => {
+                backlog.last_piece().extend(problem.line().into_bytes())
+            }
             Ok(published) => {
                 backlog.push_short(format!("{{\"status\":200,\"routed\":{}}}\n", published.is_routed))
             }
@@ -70,6 +75,7 @@ impl Results {
                 backlog.push_short(format!("{{\"status\":{},\"code\":\"{code}\"}}\n", status.as_u16()))
             }
         }
+        backlog.charge();
         backlog.wake_reader();
     }
 
@@ -79,7 +85,7 @@ impl Results {
     }
 
     pub async fn room(&self) {
-        while self.0.backlog.lock().runs.len() >= MAX_RUNS {
+        while !self.0.backlog.lock().takes_runs() {
             self.0.taken.notified().await;
         }
     }
@@ -92,8 +98,48 @@ impl Backlog {
         }
     }
 
+    fn new(share: Arc<Share>) -> Self {
+        let (full, runs, short_lines) = Default::default();
+        Self {
+            permit: Permit::new(share),
+            full,
+            runs,
+            short_lines,
+            is_finished: false,
+            is_unread: false,
+            reader: None,
+        }
+    }
+
+    #[inline]
+    fn charge(&mut self) {
+        self.permit.resize(
+            (self.full.len() * PIECE_BYTES + 4 * self.runs.capacity()).saturating_sub(2 * PIECE_BYTES),
+        );
+    }
+
+    fn has_room(&self) -> bool {
+        self.permit.bytes() == 0 || self.permit.share().fits(PIECE_BYTES)
+    }
+
     fn takes_full_lines(&self) -> bool {
-        self.runs.is_empty() && self.full.len() < MAX_FULL_BYTES
+        self.runs.is_empty() && self.full.len() < MAX_FULL_BYTES / PIECE_BYTES && self.has_room()
+    }
+
+    fn takes_runs(&self) -> bool {
+        self.runs.len() < MAX_RUNS && (self.runs.len() < PIECE_BYTES / 4 || self.has_room())
+    }
+
+    /// It has room for another line.
+    fn last_piece(&mut self) -> &mut Vec<u8> {
+        match self.full.back().is_none_or(|piece| piece.len() > PIECE_BYTES - 2048) {
+            true => self.full.push_back_mut(Vec::with_capacity(if self.full.is_empty() {
+                1024
+            } else {
+                PIECE_BYTES
+            })),
+            false => self.full.back_mut().expect("there is a piece"),
+        }
     }
 
     fn push_short(&mut self, line: String) {
@@ -108,14 +154,19 @@ impl Backlog {
     }
 
     fn take_piece(&mut self) -> Vec<u8> {
-        let mut piece = std::mem::take(&mut self.full);
-        while piece.len() < PIECE_BYTES
+        let mut piece = self.full.pop_front().unwrap_or_default();
+        while piece.len() < PIECE_BYTES - 2048
+            && self.full.is_empty()
             && let Some((index, count)) = self.runs.front_mut()
         {
             piece.extend_from_slice(self.short_lines[usize::from(*index)].as_bytes());
             *count -= 1;
             self.runs.pop_front_if(|run| run.1 == 0);
         }
+        if self.runs.is_empty() {
+            self.runs.shrink_to_fit();
+        }
+        self.charge();
         piece
     }
 }
@@ -130,7 +181,8 @@ impl Drop for Results {
 
 impl Drop for ResultLines {
     fn drop(&mut self) {
-        *self.0.backlog.lock() = Backlog { is_unread: true, ..Backlog::default() };
+        let mut backlog = self.0.backlog.lock();
+        *backlog = Backlog { is_unread: true, ..Backlog::new(backlog.permit.share().clone()) };
         self.0.taken.notify_one();
     }
 }

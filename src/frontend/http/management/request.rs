@@ -49,12 +49,12 @@ impl Request {
         Ok(request)
     }
 
-    pub fn body(&self) -> Result<Vec<u8>, Rejection> {
-        let payload = self.payload.as_str().ok_or_else(|| bad("payload_not_string"))?;
+    pub fn take_body(&mut self) -> Result<Vec<u8>, Rejection> {
+        let Value::String(payload) = self.payload.take() else { return Err(bad("payload_not_string")) };
         match self.payload_encoding.as_str() {
             Some("string") => Ok(payload.into()),
             Some("base64") => {
-                decode_base64(payload).map_err(|_| bad(json!(["not_base64", shortened(payload)])))
+                decode_base64(&payload).map_err(|_| bad(json!(["not_base64", shortened(&payload)])))
             }
             other => Err(bad(json!(["unsupported_encoding", other.map(shortened)]))),
         }
@@ -67,6 +67,8 @@ fn tree(name: &str, raw: &RawValue) -> Result<Value, Rejection> {
         raw if raw.len() > 256 << 10 && !raw.starts_with('"') => {
             Err(bad(format!("{name} is larger than 256 KiB")))
         }
+        // Only the properties can be anything but text.
+        raw if name != "properties" && !raw.starts_with('"') => Ok(Value::Null),
         raw => serde_json::from_str(raw).map(|Tree(value)| value).map_err(|_| bad("not_json")),
     }
 }

@@ -12,7 +12,6 @@ use crate::backend::channel::{BrokerChannel, Fingerprint, Origin, Precision, Wat
 use crate::testing::{header_with, seeded};
 use crate::wire::address::Address;
 use crate::wire::frame::{Frame, Kind};
-use crate::wire::message::Head;
 use crate::wire::method::{self, Close, Code, Method, MethodId};
 
 static METRICS: LazyLock<Arc<Metrics>> = LazyLock::new(Metrics::new);
@@ -70,8 +69,8 @@ impl World {
         Self { ledger, brokers, broker_open: Default::default(), truth, answered: BTreeMap::new(), returned }
     }
 
-    fn hear(&mut self, broker: usize, write: impl FnOnce(&mut Vec<u8>)) {
-        let (mut bytes, mut used, metrics) = (Vec::new(), 0, METRICS.health.upstream("any"));
+    fn hear(&mut self, broker: usize, write: impl FnOnce(&mut Output)) {
+        let (mut bytes, mut used, metrics) = (Output::default(), 0, METRICS.health.upstream("any"));
         write(&mut bytes);
         while let Some(frame) = Frame::split(&bytes[used..], 4096).unwrap() {
             used += frame.bytes.len();
@@ -106,15 +105,16 @@ impl World {
             self.ledger.open_settled();
             return;
         }
-        let publish = self.ledger.open(Merge::of(count as u32));
-        let tag = self.truth.len() as u64;
-        let fingerprint = Fingerprint::of_message(&message(tag), Precision::Body);
+        let (tag, mut merge) = (self.truth.len() as u64, Merge::of(count as u32));
+        merge.keep_for_return(message(tag));
+        let publish = self.ledger.open(merge);
+        let fingerprint = Fingerprint::of_message(&message(tag).head, &[], Precision::Body);
         for (broker, returns) in
             copies.into_iter().enumerate().filter_map(|(broker, copy)| Some((broker, copy?)))
         {
             let (channel, watch) =
                 (&mut self.brokers[broker], Watch { fingerprint, origin: Origin::UNCHANGED });
-            channel.publish(&message(tag), Some(watch), 4096, &mut Vec::new()).track(|| publish);
+            channel.publish(&message(tag), Some(watch), 4096, &mut Output::default()).track(|| publish);
             self.broker_open[broker].insert(channel.in_flight().last_tag(), tag);
             if returns {
                 self.hear(broker, |out| message(tag).put_return(out, 1, 4096));
@@ -153,7 +153,7 @@ impl World {
 }
 
 fn written(ledger: &mut Ledger) -> Vec<(MethodId, Vec<u8>)> {
-    let (mut bytes, mut methods, mut used) = (Vec::new(), Vec::new(), 0);
+    let (mut bytes, mut methods, mut used) = (Output::default(), Vec::new(), 0);
     ledger.write(&mut bytes, 4096);
     while let Some(frame) = Frame::split(&bytes[used..], 4096).unwrap() {
         used += frame.bytes.len();

@@ -1,0 +1,126 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded;
+
+const MIB: usize = 1 << 20;
+const LIMIT: usize = 64 * MIB;
+const LARGEST: usize = 16 * MIB;
+
+fn share(budget: &Arc<Budget>, upstream: &str, tenant: impl ToString) -> Arc<Share> {
+    budget.share(Purpose::Upstream(upstream.into()), &tenant.to_string())
+}
+
+/// As much of a message as finds room, a MiB at a time.
+fn arrive(share: &Arc<Share>, size: usize) -> Permit {
+    let mut permit = Permit::new(share.clone());
+    while permit.bytes() < size && permit.try_grow(MIB.min(size - permit.bytes()), Claim::Usual) {}
+    permit
+}
+
+fn fill(share: &Arc<Share>, size: usize) -> Vec<Permit> {
+    std::iter::repeat_with(|| arrive(share, size)).take_while(|permit| permit.bytes() > 0).collect()
+}
+
+#[test]
+fn one_tenant_takes_a_third_and_the_next_a_third_of_the_rest() {
+    let budget = Budget::new(LIMIT);
+    let shares = ["a", "b", "c"].map(|name| share(&budget, name, name));
+    let _held = shares.each_ref().map(|share| fill(share, 4096));
+    assert_eq!(shares.map(|share| share.used() / MIB), [21, 14, 9]);
+}
+
+#[test]
+fn however_many_tenants_wait_for_a_sick_upstream_a_large_message_reaches_another() {
+    for size in [300, 100_000, MIB, LARGEST] {
+        let budget = Budget::new(LIMIT);
+        let _held = Vec::from_iter((0..30).map(|tenant| fill(&share(&budget, "sick", tenant), size)));
+        for tenant in [0, 99] {
+            assert_eq!(arrive(&share(&budget, "healthy", tenant), LARGEST).bytes(), LARGEST, "{size}");
+        }
+    }
+}
+
+#[test]
+fn a_tenant_that_fills_its_share_leaves_room_for_a_large_message_to_the_same_upstream() {
+    for size in [300, MIB, LARGEST] {
+        let budget = Budget::new(LIMIT);
+        let _held = fill(&share(&budget, "a", "hog"), size);
+        assert_eq!(arrive(&share(&budget, "a", "good"), LARGEST).bytes(), LARGEST, "{size}");
+    }
+}
+
+#[test]
+fn nor_does_one_that_fills_all_its_shares_with_the_longest_lines() {
+    for size in [MIB, LARGEST, 2 * LARGEST + (128 << 10)] {
+        for first in 0..4 {
+            let budget = Budget::new(LIMIT);
+            let mut purposes = ["a", "b", "c"].map(|name| Purpose::Upstream(name.into())).to_vec();
+            purposes.insert(first, Purpose::Clients);
+            let size_in =
+                |purpose: &Purpose| if *purpose == Purpose::Clients { size } else { size.min(LARGEST) };
+            let shares =
+                Vec::from_iter(purposes.iter().map(|it| (budget.share(it.clone(), "hog"), size_in(it))));
+            let _held =
+                Vec::from_iter(shares.iter().map(|(share, size)| (fill(share, 100_000), fill(share, *size))));
+            for purpose in purposes {
+                assert_eq!(
+                    arrive(&budget.share(purpose, "good"), LARGEST).bytes(),
+                    LARGEST,
+                    "{size}, {first}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_turn_from_a_peak_that_is_over_keeps_nobody_waiting() {
+    let budget = Budget::new(LIMIT);
+    let peak = Permit::of(share(&budget, "a", "busy"), 36 * MIB);
+    let _stalled = arrive(&share(&budget, "a", "hog"), LARGEST);
+    drop(peak);
+    let _busy_again = Permit::of(share(&budget, "a", "busy"), 15 * MIB);
+    assert_eq!(arrive(&share(&budget, "a", "good"), LARGEST).bytes(), LARGEST);
+}
+
+#[test]
+fn a_share_outlives_its_connections_while_their_messages_wait() {
+    let budget = Budget::new(LIMIT);
+    let _held = fill(&share(&budget, "a", "acme"), MIB);
+    assert!(!share(&budget, "a", "acme").fits(MIB));
+}
+
+#[test]
+fn a_message_that_is_larger_than_the_budget_passes_alone() {
+    let budget = Budget::new(1000);
+    let first = arrive(&share(&budget, "a", "acme"), LARGEST);
+    assert_eq!((first.bytes(), arrive(&share(&budget, "a", "acme"), LARGEST).bytes()), (LARGEST, 0));
+    drop(first);
+    assert_eq!(arrive(&share(&budget, "a", "acme"), LARGEST).bytes(), LARGEST);
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    /// Messages arrive side by side, and none is delivered until nothing can grow any more.
+    #[test]
+    fn it_stays_bounded_a_newcomer_finds_room_and_one_message_always_finishes(
+        messages in prop::collection::vec((0..4usize, 0..12usize, 1..=LARGEST), 1..60),
+        step in 64usize << 10..MIB,
+    ) {
+        let budget = Budget::new(LIMIT);
+        let new = |(upstream, tenant, size): (usize, _, _)| (Permit::new(share(&budget, &upstream.to_string(), tenant)), size);
+        let mut messages = Vec::from_iter(messages.into_iter().map(new));
+        while !messages.is_empty() {
+            let grow = |(permit, size): &mut (Permit, usize)| {
+                permit.bytes() < *size && permit.try_grow(step.min(*size - permit.bytes()), Claim::Usual)
+            };
+            while messages.iter_mut().map(grow).filter(|&has_grown| has_grown).count() > 0 {}
+            prop_assert!(budget.used() <= LIMIT * 3 / 2, "{} MiB", budget.used() / MIB);
+            prop_assert!(share(&budget, "new", "newcomer").fits(10_000));
+            prop_assert!(messages.extract_if(.., |(permit, size)| permit.bytes() == *size).count() > 0);
+        }
+        prop_assert_eq!(budget.used(), 0);
+    }
+}

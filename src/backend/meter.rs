@@ -1,0 +1,135 @@
+//! Dividing the threads' time between tenants, however many connections each has.
+//!
+//! Once a tenant has worked for a slice of time, its connections queue up, and the first lets every other task run before
+//! it starts the next slice. Nothing waits on a timer, so a tenant that is alone keeps all of its speed.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::ReusableBoxFuture;
+
+const SLICE: Duration = Duration::from_millis(2);
+
+/// One tenant's.
+#[derive(Default)]
+pub struct Meter {
+    spent_nanos: AtomicU64,
+    queue: tokio::sync::Mutex<()>,
+}
+
+/// One task's place in its tenant's queue.
+pub struct Metered {
+    meter: Arc<Meter>,
+    /// It keeps its allocation from one wait to the next.
+    wait: Option<ReusableBoxFuture<'static, ()>>,
+    is_waiting: bool,
+}
+
+impl Meter {
+    fn is_spent(&self) -> bool {
+        self.spent_nanos.load(Relaxed) >= SLICE.as_nanos() as u64
+    }
+
+    async fn next_slice(self: Arc<Self>) {
+        let _first = self.queue.lock().await;
+        if self.is_spent() {
+            tokio::task::yield_now().await;
+            self.spent_nanos.store(0, Relaxed);
+        }
+    }
+}
+
+impl Metered {
+    pub fn new(meter: Arc<Meter>) -> Self {
+        Self { meter, wait: None, is_waiting: false }
+    }
+
+    #[inline]
+    pub fn may_work(&self) -> bool {
+        !self.is_waiting && !self.meter.is_spent()
+    }
+
+    pub fn add(&self, spent: Duration) {
+        self.meter.spent_nanos.fetch_add(spent.as_nanos() as u64, Relaxed);
+    }
+
+    /// From now on [`Metered::poll_queue`] must be called at each wake-up, or the tenant's other tasks would wait too.
+    pub fn join_queue(&mut self) {
+        if !std::mem::replace(&mut self.is_waiting, true) {
+            let wait = self.meter.clone().next_slice();
+            match &mut self.wait {
+                Some(reused) => reused.set(wait),
+                None => self.wait = Some(ReusableBoxFuture::new(wait)),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_queued(&self) -> bool {
+        self.is_waiting
+    }
+
+    #[inline]
+    pub fn poll_queue(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(wait) = self.wait.as_mut().filter(|_| self.is_waiting) {
+            ready!(wait.poll(cx));
+            self.is_waiting = false;
+        }
+        Poll::Ready(())
+    }
+
+    /// Counts the time of each poll of `work`, which must yield now and then.
+    pub async fn run<T>(mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            if !self.may_work() {
+                self.join_queue();
+                ready!(self.poll_queue(cx));
+            }
+            let started = Instant::now();
+            let polled = work.as_mut().poll(cx);
+            self.add(started.elapsed());
+            polled
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_tenant_with_many_busy_tasks_works_for_one_slice_between_another_tasks_turns() {
+        let (meter, steps) = (Arc::<Meter>::default(), Arc::new(AtomicUsize::new(0)));
+        let busy = |_| {
+            let (mut metered, steps) = (Metered::new(meter.clone()), steps.clone());
+            tokio::spawn(async move {
+                for _ in 0..5 {
+                    metered.join_queue();
+                    poll_fn(|cx| metered.poll_queue(cx)).await;
+                    metered.add(SLICE);
+                    steps.fetch_add(1, Relaxed);
+                }
+            })
+        };
+        let _tasks = Vec::from_iter((0..50).map(busy));
+        let longest_gap = tokio::spawn(async move {
+            let (mut seen, mut longest) = (0, 0);
+            while seen < 250 {
+                tokio::task::yield_now().await;
+                let now = steps.load(Relaxed);
+                longest = longest.max(now - std::mem::replace(&mut seen, now));
+            }
+            longest
+        });
+        assert!(longest_gap.await.unwrap() <= 2);
+    }
+}

@@ -1,0 +1,72 @@
+//! Charging a body, or a line of a batch, while it arrives.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::problem::Problem;
+use crate::auth::Principal;
+use crate::backend::{Claim, Permit};
+use crate::state::AppState;
+
+/// So much is covered by the request itself, so a small message never waits for other uploads.
+const UNCHARGED: usize = 16 << 10;
+
+#[derive(Default)]
+pub struct Upload {
+    pub permit: Option<Permit>,
+    /// How long it has waited for room, in all.
+    pub waited: Duration,
+}
+
+impl Upload {
+    /// Makes room for `more` bytes in a buffer that will have `most` at the end.
+    #[inline]
+    pub async fn reserve(
+        &mut self,
+        buffer: &mut Vec<u8>,
+        more: usize,
+        most: usize,
+        principal: &Principal,
+        app: &AppState,
+    ) -> Result<(), Problem> {
+        while buffer.len() + more > UNCHARGED {
+            let new = || Permit::of(principal.clients_share(&app.budget).clone(), buffer.capacity());
+            let permit = self.permit.get_or_insert_with(new);
+            if permit.try_reserve(buffer, more, most, Claim::Usual) {
+                break;
+            }
+            let changed = permit.share().clone().changed();
+            Box::pin(self.wait(changed, principal, app)).await?;
+        }
+        Ok(())
+    }
+
+    /// For a message that is held already, whether or not there is room.
+    pub fn cover(&mut self, bytes: usize, principal: &Principal, app: &AppState) {
+        if bytes > UNCHARGED || self.permit.is_some() {
+            self.permit
+                .get_or_insert_with(|| Permit::new(principal.clients_share(&app.budget).clone()))
+                .resize(bytes);
+        }
+    }
+
+    /// One wait for room. All of a message's together may take `publish_timeout`.
+    pub async fn wait(
+        &mut self,
+        room: impl Future<Output = ()>,
+        principal: &Principal,
+        app: &AppState,
+    ) -> Result<(), Problem> {
+        if self.waited >= principal.snapshot.limits.publish_timeout {
+            return Err(Problem::buffer_full());
+        }
+        if app.is_closing() {
+            return Err(Problem::shutting_down());
+        }
+        let started = Instant::now();
+        room.await;
+        self.waited += started.elapsed();
+        Ok(())
+    }
+}
