@@ -25,6 +25,8 @@ use listener::Listener;
 pub use reload::RulesFile;
 
 const COMPILER_NICENESS: i32 = 10;
+/// How long the allocator keeps freed memory. In its usual second, large messages free more than the whole budget.
+const PURGE_MILLIS: std::ffi::c_long = 10;
 
 pub struct Settings {
     pub amqp: SocketAddr,
@@ -37,6 +39,7 @@ pub struct Settings {
 /// Serves until SIGTERM or SIGINT. Admin, probes and reloads have this thread; messages have their own.
 pub fn run(snapshot: Snapshot, file: Option<RulesFile>, settings: &Settings) -> io::Result<()> {
     raise_descriptor_limit();
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_MILLIS);
     let data = data_runtime(settings.threads)?;
     // This runtime's other threads compile rules, at a lower priority than the threads that carry messages.
     let give_way = || _ = rustix::process::nice(COMPILER_NICENESS);

@@ -50,11 +50,6 @@ impl Purpose {
     fn has_reserve(&self) -> bool {
         !matches!(self, Self::Upstream(_) | Self::Clients)
     }
-
-    /// There can be many mirrors, so each has a quarter.
-    fn part_of_reserve(&self) -> usize {
-        if let Self::Mirror(_) = self { 4 } else { 1 }
-    }
 }
 
 #[derive(Debug, Default)]
@@ -188,18 +183,15 @@ impl Share {
     #[inline]
     pub fn fits(&self, more: usize) -> bool {
         let levels = self.levels();
-        let is_in_reserve = || {
-            (levels.group + more) * self.group.purpose.part_of_reserve()
-                < self.group.budget.reserve.load(Relaxed)
-        };
+        let is_in_reserve = || levels.group + more < self.group.budget.reserve.load(Relaxed);
         // A tenant's messages for a sick upstream must not cost it its connections or its copies for another.
         let by_itself = Levels { tenant: 0, ..levels };
         match self.group.purpose {
             Purpose::Upstream(_) | Purpose::Clients => levels.fits(more, 1) || levels.fits_as_newcomer(more),
             Purpose::Buffers => is_in_reserve() || by_itself.fits(more, 4),
-            Purpose::State | Purpose::Mirror(_) => {
-                is_in_reserve() || by_itself.fits(more, 1) || levels.fits_as_newcomer(more)
-            }
+            // There can be many mirrors, so each has less.
+            Purpose::Mirror(_) => levels.group + more < RESERVE / 4 || by_itself.fits(more, 1),
+            Purpose::State => is_in_reserve() || by_itself.fits(more, 1) || levels.fits_as_newcomer(more),
         }
     }
 

@@ -9,7 +9,8 @@ use crate::wire::output::Output;
 
 /// How much one read can take.
 pub const CAPACITY: usize = 256 << 10;
-const MOST_POOLED: usize = 6;
+/// For each thread.
+const MOST_POOLED_BYTES: usize = 10 * CAPACITY;
 
 thread_local! {
     static POOL: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -78,7 +79,10 @@ impl Buffer {
 fn give_back(mut bytes: Vec<u8>) {
     bytes.clear();
     POOL.with_borrow_mut(|pool| {
-        if pool.len() < MOST_POOLED && (CAPACITY..=2 * CAPACITY).contains(&bytes.capacity()) {
+        let pooled = pool.iter().map(Vec::capacity).sum::<usize>();
+        if (CAPACITY..=4 * CAPACITY).contains(&bytes.capacity())
+            && pooled + bytes.capacity() <= MOST_POOLED_BYTES
+        {
             pool.push(bytes);
         }
     });

@@ -112,6 +112,7 @@ impl HomeChannel {
     /// For the client's `tx.commit` or `tx.rollback`.
     pub fn end_transaction(&mut self, method: Method<'_>, out: &mut Vec<u8>) {
         self.open_commits = self.open_commits.saturating_add((method.id == MethodId::TX_COMMIT).into());
+        self.consumers.end_transaction(method.id == MethodId::TX_COMMIT);
         self.broker.send_as_fence(method, Fence::Clients, out);
     }
 

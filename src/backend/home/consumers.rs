@@ -39,6 +39,8 @@ struct Unacked {
     is_from_stream: bool,
     count: u64,
     last_tag: u64,
+    /// Whether the open transaction has settled some. A requeue leaves those where they are.
+    are_in_transaction: bool,
 }
 
 #[derive(Default)]
@@ -188,7 +190,18 @@ impl Consumers {
                 multiple && settlement.id != MethodId::REJECT && [0, self.unacked.last_tag].contains(&tag);
             self.unacked.count = if is_for_all { 0 } else { self.unacked.count.saturating_sub(1) };
         }
+        self.unacked.are_in_transaction |= !is_final && !self.has_requeued();
         !self.has_requeued()
+    }
+
+    /// A rollback leaves its deliveries unacked, and after the requeue nothing else would free them.
+    pub fn end_transaction(&mut self, is_committed: bool) {
+        self.unacked.are_in_transaction &= !is_committed && self.has_requeued();
+    }
+
+    /// Whether it holds deliveries that only a commit or the end of the channel frees.
+    pub fn awaits_commit(&self) -> bool {
+        self.unacked.are_in_transaction
     }
 
     #[inline]
@@ -277,7 +290,7 @@ impl Consumers {
 
     /// Whether it keeps messages from other consumers.
     pub fn holds_messages(&self) -> bool {
-        self.is_consuming() || self.unacked.can_be_requeued()
+        self.is_consuming() || self.unacked.can_be_requeued() || self.awaits_commit()
     }
 
     /// Since when a consumer has been running without its grant, and whether it needs no acks.

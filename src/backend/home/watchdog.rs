@@ -77,6 +77,11 @@ impl Watchdog {
         self.reviewed.is_some() || (self.gone.is_some() && channels.any(|it| it.consumers.holds_messages()))
     }
 
+    /// Whether the client has been dead for so long that its transactions must not keep deliveries back any more.
+    pub fn is_long_dead(&self, now: Instant) -> bool {
+        self.gone.is_some_and(|gone| gone.how == Departure::Died && now - gone.since >= GRACE)
+    }
+
     pub fn check(&self, channel: &mut HomeChannel, is_blocked: bool, now: Instant) -> Option<Remedy> {
         let has_lost_delivery = channel.consumers.take_no_ack_delivery();
         if let Some(Gone { how, since, progress }) = self.gone.filter(|_| channel.consumers.holds_messages())

@@ -108,7 +108,7 @@ impl Channel {
 
     /// The broker has taken a delivery back, so a commit would lack its ack.
     #[cold]
-    fn refuse_half_transaction(&mut self, ack: MethodId) {
+    pub fn refuse_half_transaction(&mut self, ack: MethodId) {
         let text = "a delivery that this transaction settles has gone back to its queue";
         self.refuse(Close::new(Code::PRECONDITION_FAILED, text).caused_by(ack));
     }

@@ -22,7 +22,7 @@ use crate::policy::{Scratch, Snapshot};
 use crate::state::AppState;
 use crate::wire::Malformed;
 use crate::wire::frame::{self, Frame};
-use crate::wire::method::{Close, Code};
+use crate::wire::method::{Close, Code, MethodId};
 use crate::wire::output::Output;
 use budgeting::StateCharge;
 use closing::Closing;
@@ -418,6 +418,13 @@ impl Connection {
         self.set_time(now);
         if let State::Draining(drain) = &mut self.state {
             drain.check(input, &mut self.channels, &self.context);
+        }
+        if self.watchdog.is_long_dead(now) && !self.is_closing() {
+            self.channels.touch_all(|channel| {
+                if channel.home.consumers.awaits_commit() {
+                    channel.refuse_half_transaction(MethodId::ACK);
+                }
+            });
         }
         let (mut remedy, is_blocked) = (None, self.context.home.is_blocked());
         self.channels.touch_all(|channel| {

@@ -54,6 +54,8 @@ pub struct Relay {
     ticks: Interval,
     /// Only while there is something to check.
     checks: Option<Box<Interval>>,
+    /// Whether they have just been made, so that their period can become longer or they can end.
+    has_checked: bool,
 }
 
 type LinkReply = Result<Confirms, LinkBroke>;
@@ -69,6 +71,7 @@ impl Relay {
             links: LinkCache::default(),
             link_confirms: None,
             checks: None,
+            has_checked: false,
             app,
             client,
             broker,
@@ -217,20 +220,29 @@ impl Relay {
     }
 
     fn plan_checks(&mut self, cx: &mut Context<'_>) {
-        let period = if self.reader.is_cutting_off() || self.connection.needs_checks() {
-            ENDING_CHECKS
-        } else if self.is_client_unwatched() || (self.client.is_frugal && self.awaits_large_frame()) {
-            PAUSED_CHECKS
-        } else if self.memory.permit.bytes() > 0
-            || self.connection.is_buffering()
-            || (self.client.is_frugal && !self.can_read_client())
-        {
-            MEMORY_CHECKS
-        } else {
-            return;
+        let (period, has_checked) = (self.check_period(), std::mem::take(&mut self.has_checked));
+        let is_wrong = |checks: &mut Box<Interval>| {
+            period.is_some_and(|it| it < checks.period()) || (has_checked && period != Some(checks.period()))
         };
-        if self.checks.as_ref().is_none_or(|checks| checks.period() > period) {
-            let _pending = self.checks.insert(every(period).into()).poll_tick(cx);
+        self.checks.take_if(is_wrong);
+        if let Some(period) = period.filter(|_| has_checked || self.checks.is_none())
+            && self.checks.get_or_insert_with(|| every(period).into()).poll_tick(cx).is_ready()
+        {
+            // A tick that is taken here leaves no waker behind.
+            self.checks.iter_mut().for_each(|checks| checks.reset_immediately());
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    fn check_period(&mut self) -> Option<Duration> {
+        let is_frugal = self.client.is_frugal;
+        if self.reader.is_cutting_off() || self.connection.needs_checks() {
+            Some(ENDING_CHECKS)
+        } else if self.is_client_unwatched() || (is_frugal && self.awaits_large_frame()) {
+            Some(PAUSED_CHECKS)
+        } else {
+            let holds_budget = self.memory.permit.bytes() > 0 || self.connection.is_buffering();
+            (holds_budget || (is_frugal && !self.can_read_client())).then_some(MEMORY_CHECKS)
         }
     }
 
@@ -244,9 +256,10 @@ impl Relay {
     }
 
     fn poll_checks(&mut self, cx: &mut Context<'_>, has_input: bool) {
-        if self.checks.take_if(|checks| checks.poll_tick(cx).is_ready()).is_none() {
+        if self.checks.as_mut().is_none_or(|checks| checks.poll_tick(cx).is_pending()) {
             return;
         }
+        self.has_checked = true;
         if self.memory.permit.bytes() > 0 {
             self.memory.trim_if_quiet(&mut self.client, &mut self.broker);
             self.connection.trim();
