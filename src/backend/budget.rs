@@ -1,23 +1,22 @@
 //! The bound on all memory whose size a peer chooses, and its fair division.
 //!
-//! The budget has a *group* for each [`Purpose`], and a group has a [`Share`] for each tenant. Bytes are charged as they
-//! arrive, so unfinished messages could fill a share and wait for each other. To get past that, there are four levels,
-//! each with one *turn*: the share, the tenant, the group and the whole budget. Only the [`Permit`] with a level's turn
-//! grows past that level's bound, and it keeps the turn until its message is gone. It needs no turn below one that it
-//! has, so whoever has the highest can always finish.
+//! The budget has a *group* for each [`Purpose`], and a group has a [`Share`] for each tenant. [`levels`] says how much a
+//! share may hold, and a [`Permit`] holds some of it.
 
 mod levels;
+mod permit;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::weak_map::WeakMap;
-use levels::{Height, Levels, RESERVE};
+use levels::{Levels, RESERVE};
+
+pub use permit::{Claim, Permit};
 
 /// Roughly what a message's bookkeeping takes, so that empty messages are bounded too.
 pub const MESSAGE_OVERHEAD: usize = 320;
@@ -25,11 +24,6 @@ pub const MESSAGE_OVERHEAD: usize = 320;
 pub const LEAST_BYTES_PER_SECOND: usize = 16 << 10;
 /// Only a share's own permits wake its waiters. This is how soon they notice room that others have made.
 const RECHECK: Duration = Duration::from_millis(40);
-
-// Places in `Share::all_levels`.
-const TENANT: usize = 1;
-const GROUP: usize = 2;
-const TOTAL: usize = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Purpose {
@@ -88,27 +82,6 @@ struct Level {
     used: AtomicUsize,
     /// The id of the permit that has the turn, or 0.
     turn: AtomicU64,
-}
-
-/// Some of a share, given back on drop.
-#[derive(Debug)]
-pub struct Permit {
-    share: Arc<Share>,
-    bytes: usize,
-    /// 0 until it takes a turn.
-    id: u64,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Claim {
-    /// Within the share, or not at all.
-    Optional,
-    /// Within the share, or with its turn.
-    Usual,
-    /// The bytes are charged to another share already, so the whole budget does not grow.
-    Moved,
-    /// Past the share without its turn, for a client whose pause would keep it from giving back what it holds.
-    Overdraft,
 }
 
 impl Budget {
@@ -209,160 +182,10 @@ impl Share {
     }
 }
 
-impl Permit {
-    #[inline]
-    pub fn new(share: Arc<Share>) -> Self {
-        Self { share, bytes: 0, id: 0 }
-    }
-
-    /// For bytes that are held already, whether or not there is room.
-    pub fn of(share: Arc<Share>, bytes: usize) -> Self {
-        let mut permit = Self::new(share);
-        permit.resize(bytes);
-        permit
-    }
-
-    pub fn share(&self) -> &Arc<Share> {
-        &self.share
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    pub fn has_turn(&self) -> bool {
-        self.highest_turn().is_some()
-    }
-
-    #[inline]
-    fn highest_turn(&self) -> Option<usize> {
-        (self.id != 0)
-            .then(|| self.share.all_levels().iter().rposition(|level| level.turn.load(Relaxed) == self.id))?
-    }
-
-    #[inline]
-    #[must_use]
-    pub fn try_grow(&mut self, more: usize, claim: Claim) -> bool {
-        let may_grow = self.share.fits(more) || self.may_exceed_share(more, claim);
-        if may_grow {
-            self.resize(self.bytes + more);
-        }
-        may_grow
-    }
-
-    #[cold]
-    fn may_exceed_share(&mut self, more: usize, claim: Claim) -> bool {
-        let levels = self.share.levels();
-        if claim == Claim::Optional || (claim == Claim::Overdraft && levels.fits_as_overdraft(more)) {
-            return claim == Claim::Overdraft;
-        }
-        let (mut last_id, mut heights) = (self.share.group.budget.last_id.lock(), levels.heights(more));
-        if claim == Claim::Moved {
-            (heights[TENANT], heights[TOTAL]) = (Height::Within, Height::Within);
-        }
-        // Nobody waits for a broker there, so the tenants' own bounds are enough.
-        if self.share.group.purpose == Purpose::Clients {
-            heights[GROUP] = Height::Within;
-        }
-        let above =
-            self.share.all_levels().into_iter().zip(heights).skip(self.highest_turn().map_or(0, |it| it + 1));
-        let needed = above.filter(|(_, height)| *height != Height::Within);
-        // Whoever has a turn at a level that is within its bound again no longer needs it.
-        let are_free =
-            needed.clone().all(|(level, height)| height == Height::Crossing || level.turn.load(Relaxed) == 0);
-        if are_free {
-            self.id = id_for(self.id, &mut last_id);
-            needed.for_each(|(level, _)| level.turn.store(self.id, Relaxed));
-        }
-        are_free
-    }
-
-    /// Whether or not there is room.
-    #[inline]
-    pub fn resize(&mut self, bytes: usize) {
-        let (before, share) = (std::mem::replace(&mut self.bytes, bytes), &*self.share);
-        if bytes != before {
-            let counts = share.all_levels().map(|level| &level.used).into_iter();
-            for count in
-                counts.chain(share.group.purpose.has_reserve().then_some(&share.group.budget.in_reserve))
-            {
-                count.fetch_add(bytes.wrapping_sub(before), Relaxed);
-            }
-        }
-        if bytes < before && share.is_awaited.load(Relaxed) && share.fits(0) {
-            share.wake();
-        }
-    }
-
-    /// For a permit that outlives what it took the turns for.
-    #[inline]
-    pub fn end_turns(&mut self) {
-        if self.id != 0 {
-            self.share.all_levels().iter().for_each(|level| level.pass_turn(self.id, 0));
-            self.id = 0;
-            self.share.wake();
-        }
-    }
-
-    /// After a [`Claim::Moved`]. The turns that the bytes took at the levels which both shares have go with them.
-    pub fn take_over(&mut self, from: &Self) {
-        if from.id != 0 {
-            let mut last_id = self.share.group.budget.last_id.lock();
-            self.id = id_for(self.id, &mut last_id);
-            [TENANT, TOTAL]
-                .iter()
-                .for_each(|&level| self.share.all_levels()[level].pass_turn(from.id, self.id));
-        }
-    }
-
-    /// The permit lasts for as long as any clone or slice of the result.
-    #[inline]
-    pub fn cover(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
-        struct Covered<T> {
-            bytes: T,
-            _permit: Permit,
-        }
-        impl<T: AsRef<[u8]>> AsRef<[u8]> for Covered<T> {
-            fn as_ref(&self) -> &[u8] {
-                self.bytes.as_ref()
-            }
-        }
-        Bytes::from_owner(Covered { bytes, _permit: self })
-    }
-
-    /// Makes room in `buffer` for `more` bytes, and charges what that takes. It never grows past `most`.
-    #[inline]
-    #[must_use]
-    pub fn try_reserve(&mut self, buffer: &mut Vec<u8>, more: usize, most: usize, claim: Claim) -> bool {
-        let (capacity, needed) = (buffer.capacity(), buffer.len() + more);
-        if needed > capacity {
-            let wanted = (2 * capacity).min(most).max(needed);
-            if !self.try_grow(wanted - capacity, claim) {
-                return false;
-            }
-            buffer.reserve_exact(wanted - buffer.len());
-        }
-        true
-    }
-}
-
-fn id_for(own: u64, last: &mut u64) -> u64 {
-    *last += 1;
-    if own == 0 { *last } else { own }
-}
-
 impl Level {
     /// Does nothing if another permit has taken the turn meanwhile.
     fn pass_turn(&self, from: u64, to: u64) {
         let _perhaps_taken = self.turn.compare_exchange(from, to, Relaxed, Relaxed);
-    }
-}
-
-impl Drop for Permit {
-    #[inline]
-    fn drop(&mut self) {
-        self.resize(0);
-        self.end_turns();
     }
 }
 

@@ -14,7 +14,7 @@ use crate::auth::Principal;
 use crate::config::schema::Rate;
 
 /// Past so many, the full buckets are forgotten: a new one would be the same.
-const MOST_IDLE_BUCKETS: usize = 65_536;
+const MOST_IDLE_BUCKETS: usize = 4096;
 
 /// Each bucket with the newest generation of the rules that has asked for it.
 #[derive(Default)]

@@ -18,7 +18,7 @@ use crate::wire::frame::MAX_FRAME_MAX;
 /// The most `CC` and `BCC` keys. RabbitMQ has no such limit, but every key is matched at every exchange on the way.
 const MAX_COPIES: usize = 1024;
 
-/// Of a key that is refused for its length, the decision keeps this much.
+/// Of a key or a name that is refused for its length, the decision keeps this much.
 const LONGEST_SHOWN: usize = 1024;
 
 /// Working memory for decisions.
@@ -95,7 +95,10 @@ impl Snapshot {
         if address.exchange.len() > MAX_SHORT_STRING {
             cold_path();
             decision.set_key(key);
-            return Err(Refusal::NoExchange(key::text(address.exchange)).into());
+            return Err(Refusal::NoExchange(key::text(
+                &address.exchange[..address.exchange.len().min(LONGEST_SHOWN)],
+            ))
+            .into());
         }
         if lookup.caller != Some(caller.id) || lookup.name != address.exchange {
             lookup.change_to(self, caller, address.exchange, matcher);

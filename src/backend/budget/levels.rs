@@ -38,7 +38,7 @@ impl Levels {
 
     pub fn fits_as_newcomer(self, more: usize) -> bool {
         let is_small = self.share + more <= self.limit / 256 || (self.share == 0 && more <= SMALL_MESSAGE);
-        is_small && (self.total < self.limit + self.limit * 3 / 8 || self.group < RESERVE)
+        is_small && (self.total < self.limit + self.limit / 4 || self.group < RESERVE)
     }
 
     /// For a client whose pause would keep it from giving back what it holds. It still leaves the others a quarter.

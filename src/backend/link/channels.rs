@@ -232,6 +232,7 @@ impl LinkChannels {
         let channel_max = self.state.limits().map_or(0, |limits| limits.channel_max);
         let are_short = !self.unassigned.is_empty() && self.by_key.len() >= usize::from(channel_max) / 2;
         for channel in self.channels.iter_mut().flatten().filter(|channel| channel.is_idle()) {
+            channel.broker.shrink_to_fit();
             if are_short || channel.key.period < self.newest_period || now - channel.last_used > IDLE {
                 channel.broker.close("unused", out);
                 forget(&channel.key, &mut self.by_key, &mut self.by_tenant);

@@ -244,6 +244,7 @@ impl Task {
         while self.ticks.poll_tick(cx).is_ready() {
             let now = *ticked.insert(Instant::now());
             self.apart.expire(now);
+            self.verifications.retain(|waiter| !waiter.is_closed());
             self.channels.expire(now, self.hold);
             self.channels.send_confirms(now);
         }

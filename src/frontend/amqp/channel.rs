@@ -2,6 +2,7 @@
 
 mod commands;
 mod ledger;
+mod load;
 mod publishes;
 
 use std::sync::Arc;
@@ -21,6 +22,8 @@ use crate::wire::output::Output;
 use commands::Commands;
 use ledger::Ledger;
 use publishes::{PublishReader, Target};
+
+pub use load::Load;
 
 /// Answers that wait behind half a delivery count as backlog at this rate, which bounds them to 2 MiB.
 const UNWRITTEN_BYTES_PER_PUBLISH: usize = 32;
@@ -468,32 +471,5 @@ impl Channel {
             state,
             buffered,
         }
-    }
-}
-
-/// What a channel, or all of a connection's, counts against the limits.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Load {
-    /// Unsettled publishes that settle without more input, and without a fence that is not due yet.
-    pub backlog: usize,
-    /// Those that settle without more input once a fence is sent.
-    pub settling: usize,
-    /// Bytes that are freed as publishes settle.
-    pub ledgers: usize,
-    /// Bytes that only the client can free.
-    pub state: usize,
-    /// Bytes of unfinished messages.
-    pub buffered: usize,
-}
-
-impl Load {
-    /// For a sum that had `old` as a part.
-    #[inline]
-    pub fn replace(&mut self, old: Self, new: Self) {
-        self.backlog = self.backlog + new.backlog - old.backlog;
-        self.settling = self.settling + new.settling - old.settling;
-        self.ledgers = self.ledgers + new.ledgers - old.ledgers;
-        self.state = self.state + new.state - old.state;
-        self.buffered = self.buffered + new.buffered - old.buffered;
     }
 }

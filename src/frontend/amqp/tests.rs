@@ -43,10 +43,10 @@ fn allocations(mut work: impl FnMut(&mut Client) + Send + 'static) -> u64 {
     counted.count_total
 }
 
-/// A buffer may still grow to a peak that the first run did not reach.
+/// A buffer may still grow to a peak that the first run did not reach, and a consumer takes a few to start and to end.
 #[track_caller]
 fn assert_none_for_each_message(allocations: u64) {
-    assert!(allocations <= 10, "{allocations} allocations for {COUNT} messages");
+    assert!(allocations <= 16, "{allocations} allocations for {COUNT} messages");
 }
 
 fn publishing(keys: Keys) -> u64 {
