@@ -12,6 +12,7 @@ mod codec;
 mod generate;
 mod history;
 mod http;
+mod meter;
 mod network;
 mod pipe;
 mod promises;

@@ -82,6 +82,7 @@ impl Broker {
             clients: Vec::new(),
             used_at: vec![now],
             is_lost: false,
+            broken_by: None,
             ended_at: NEVER,
         });
         let name = format!("{}#{record}", NODES[node].host);

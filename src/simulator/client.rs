@@ -132,6 +132,12 @@ impl Client {
                 channel.publish(message, mandatory, first_frames, cx)
             }
             Action::NextFrame => channel.write_frames(1, cx),
+            Action::EmptyFrame => channel.write_empty_frame(cx),
+            Action::OpenChannels(count) => {
+                if !std::mem::replace(&mut cx.history.clients[self.record].has_many_channels, true) {
+                    (1..=count).for_each(|number| cx.send(number, &amqp!(Channel, channel::Open {})));
+                }
+            }
             Action::Request(request) => channel.request(request, cx),
             Action::Settle { is_ack } => channel.settle(is_ack, cx),
             Action::CloseChannel => channel.close(cx),
@@ -213,6 +219,18 @@ impl Client {
     }
 
     fn handle(&mut self, Command { channel: number, method, message }: Command, cx: &mut Context<'_>) {
+        let is_unused = number != 0 && history::client_of(number).is_none();
+        if is_unused && cx.history.clients[self.record].has_many_channels {
+            if matches!(method, amqp!(Channel, channel::Close { .. })) {
+                cx.send(number, &amqp!(Channel, channel::CloseOk {}));
+            }
+            return;
+        }
+        if let Some(publish) = message.as_ref().and_then(|it| cx.history.publishes.get_mut(it.id?))
+            && matches!(method, amqp!(Basic, basic::Return { .. }))
+        {
+            publish.return_start = Some(self.decoder.message_starts[&number]);
+        }
         if number != 0 {
             let index = usize::from(number.wrapping_sub(history::channel_number(self.record, 0)));
             let Some(place @ Some(_)) = self.channels.get_mut(index) else {

@@ -177,6 +177,8 @@ pub struct Decoder {
     pub position: usize,
     /// By channel, each with the size of its body once that is known.
     unfinished: BTreeMap<u16, (AMQPClass, Message, Option<usize>)>,
+    /// By channel, the position at which its last message began.
+    pub message_starts: BTreeMap<u16, usize>,
 }
 
 impl Decoder {
@@ -216,6 +218,7 @@ impl Decoder {
                 let Some(message) = address_of(&method).filter(|_| may_have_content) else {
                     return Ok(Some(Some(Command { channel, method, message: None })));
                 };
+                self.message_starts.insert(channel, self.position - frame.bytes.len());
                 self.unfinished.insert(channel, (method, message, None));
             }
             (Kind::Header, Some((_, message, size @ None))) => {

@@ -1,14 +1,16 @@
 //! Makes a scenario from choices. Each has only some kinds of step, so that many are calm enough for the strict checks.
 
+mod bystander;
 mod collisions;
+mod hogs;
 mod messages;
 mod noise;
 
 use super::choices::Choices;
 use super::clock::Millis;
-use super::rules::{Change, FAR, MAIN, Rules, Tenant};
+use super::rules::{Change, FAR, Limits, MAIN, Rules, Tenant};
 use super::scenario::{
-    Action, CHANNELS, Death, Fault, Habits, Mode, Request, Scenario, Service, Setup, Step,
+    Action, CHANNELS, Death, Fault, Habits, Manner, Mode, Request, Scenario, Service, Setup, Step,
 };
 use super::socket::Path;
 use collisions::COLLISIONS;
@@ -119,7 +121,28 @@ pub fn scenario(mut choices: Choices<'_>) -> Scenario {
     let Generator { mut steps, mut choices, .. } = generator;
     let place = choices.below(steps.len().min(255) + 1);
     steps.splice(place..place, collision.into_iter().flatten());
-    Scenario { setup, steps }
+    if !has_tiny_windows && choices.percent(35) {
+        for hog in hogs::choose(&mut setup, &mut choices) {
+            steps = merge(steps, hog);
+        }
+    }
+    let bystanders = bystander::steps(&steps, !has_tiny_windows, &mut setup, &mut choices);
+    Scenario { setup, steps: merge(steps, bystanders) }
+}
+
+/// Plays both from the same start. Of steps at the same time, those of `first` come first.
+fn merge(first: Vec<(Millis, Step)>, second: Vec<(Millis, Step)>) -> Vec<(Millis, Step)> {
+    let mut all = Vec::new();
+    for steps in [first, second] {
+        let mut time = 0;
+        for (wait, step) in steps {
+            time += wait;
+            all.push((time, step));
+        }
+    }
+    all.sort_by_key(|step| step.0);
+    let mut last = 0;
+    all.into_iter().map(|(time, step)| (time - std::mem::replace(&mut last, time), step)).collect()
 }
 
 fn setup(has_tiny_windows: bool, choices: &mut Choices<'_>) -> Setup {
@@ -143,7 +166,8 @@ fn setup(has_tiny_windows: bool, choices: &mut Choices<'_>) -> Setup {
         keeps_old_password: choices.percent(50),
     };
     let mut rules = Rules::default();
-    (rules.has_small_limits, rules.has_rates) = (choices.percent(15), choices.percent(25));
+    rules.limits = if choices.percent(20) { Limits::Small } else { Limits::Ample };
+    rules.has_rates = choices.percent(25);
     Setup {
         seed: choices.seed(),
         rules,
@@ -244,7 +268,13 @@ impl Generator<'_> {
                 let count = if is_batch { 1 + choices.below(6) } else { 1 };
                 let messages =
                     (0..count).map(|_| self.messages.next(service, tenant, false, choices)).collect();
-                return Step::Http { service, is_batch, mandatory: choices.percent(75), messages };
+                return Step::Http {
+                    service,
+                    is_batch,
+                    mandatory: choices.percent(75),
+                    messages,
+                    manner: Manner::Prompt,
+                };
             }
             Kind::Reload => return Step::Reload(choices.pick(&CHANGES)),
             Kind::Shutdown => return Step::Shutdown,

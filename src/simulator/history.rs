@@ -9,8 +9,8 @@ use std::ops::Range;
 use super::clock::{Millis, NEVER};
 use super::codec::Message;
 use super::rules::{Change, Destination, Rules, Tenant};
-use super::scenario::{Death, Fault, Mode, Request};
-use super::socket::Socket;
+use super::scenario::{Death, Fault, Habits, Mode, Request};
+use super::socket::{Path, Socket};
 use super::trace::note;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +24,7 @@ pub enum Promise {
     RightsEndWhenWithdrawn,
     Invisible,
     Bounded,
+    Fair,
     ReportPredictsEnforce,
 }
 
@@ -56,7 +57,11 @@ pub struct History {
     pub idle: Option<Range<Millis>>,
     /// Whether a peer has broken the protocol, after which few promises apply.
     pub has_noise: bool,
-    pub has_filled_budget: bool,
+    /// What keyway had charged to its budget, each time that the peers had their turn.
+    pub charged: Vec<(Millis, usize)>,
+    pub failed_dials: Vec<FailedDial>,
+    pub broker_paths: Vec<Path>,
+    pub habits: Habits,
     /// Counts the arrivals, to order those of one millisecond.
     pub arrivals: usize,
     /// keyway's Prometheus export at the end, if a check needs it.
@@ -82,6 +87,14 @@ pub struct Client {
     pub dropped_at: Millis,
     pub death: Option<(Millis, Death)>,
     pub has_stopped_reading: bool,
+    pub has_many_channels: bool,
+}
+
+/// A try at a broker that has no node up, or that turns the login down.
+pub struct FailedDial {
+    pub at: Millis,
+    /// Tries that fail alike have the same text.
+    pub what: String,
 }
 
 /// A close that a client was sent.
@@ -124,6 +137,12 @@ pub struct Publish {
     pub answer: Option<(Millis, Answer)>,
     pub returned: Option<Message>,
     pub arrivals: Vec<Arrival>,
+    /// The connection on which a broker first heard it, and where it begins in what keyway wrote there.
+    pub forwarded: Option<(usize, usize)>,
+    /// The connection on which a broker last returned it, and where that ends in what the broker wrote.
+    pub return_end: Option<(usize, usize)>,
+    /// Where its return begins in what keyway wrote to the client.
+    pub return_start: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -164,6 +183,8 @@ pub struct Connection {
     pub used_at: Vec<Millis>,
     /// Whether it has ended other than by keyway's `connection.close`.
     pub is_lost: bool,
+    /// The publish over which the broker has ended it.
+    pub broken_by: Option<usize>,
     pub ended_at: Millis,
 }
 
@@ -194,6 +215,7 @@ pub fn channel_number(client: usize, channel: usize) -> u16 {
     (100 + 10 * client + channel) as u16
 }
 
+/// The numbers below 100 are for links, and for channels that a client never uses.
 pub fn client_of(channel_number: u16) -> Option<usize> {
     Some(usize::from(channel_number.checked_sub(100)? / 10))
 }
@@ -264,6 +286,9 @@ impl History {
             answer: None,
             returned: None,
             arrivals: Vec::new(),
+            forwarded: None,
+            return_end: None,
+            return_start: None,
         });
         id
     }
@@ -289,6 +314,7 @@ impl History {
             dropped_at: NEVER,
             death: None,
             has_stopped_reading: false,
+            has_many_channels: false,
         });
         self.clients.len() - 1
     }

@@ -7,9 +7,12 @@ use super::clock::Millis;
 use super::codec::{Header, Message};
 use super::history::{Answer, History, Promise};
 use super::pipe::End;
-use super::scenario::Mode;
+use super::scenario::{Manner, Mode};
 use super::socket::Socket;
 use super::trace::note;
+
+/// How much of an unfinished request is kept back.
+const WITHHELD_BYTES: usize = 3;
 
 pub struct Caller {
     /// Its place in the history.
@@ -19,6 +22,8 @@ pub struct Caller {
     publishes: Vec<usize>,
     answered: usize,
     reply: String,
+    withheld: Vec<u8>,
+    is_deaf: bool,
     pub is_over: bool,
 }
 
@@ -28,6 +33,7 @@ impl Caller {
         is_batch: bool,
         mandatory: bool,
         messages: Vec<Message>,
+        manner: Manner,
         history: &mut History,
         now: Millis,
     ) -> Self {
@@ -49,7 +55,13 @@ impl Caller {
             body.len()
         );
         let socket = client.socket.clone();
-        let end = socket.write(request.as_bytes(), now);
+        let (end, mut request) = (request.len(), request.into_bytes());
+        let withheld =
+            request.split_off(if manner == Manner::Unfinished { end - WITHHELD_BYTES } else { end });
+        socket.write(&request, now);
+        let is_deaf = manner == Manner::Deaf;
+        history.clients[record].has_stopped_reading = is_deaf;
+        publishes.last().into_iter().for_each(|&id| history.publishes[id].is_withheld = !withheld.is_empty());
         // A batch's lines are taken one by one, each after the ones before it.
         let mut position = end - body.len();
         let lengths =
@@ -58,10 +70,28 @@ impl Caller {
             position += length;
             history.publishes[id].end = Some(position);
         }
-        Self { record, socket, is_batch, publishes, answered: 0, reply: String::new(), is_over: false }
+        Self {
+            record,
+            socket,
+            is_batch,
+            publishes,
+            answered: 0,
+            reply: String::new(),
+            withheld,
+            is_deaf,
+            is_over: false,
+        }
+    }
+
+    pub fn finish_work(&mut self, now: Millis) {
+        self.socket.write(&std::mem::take(&mut self.withheld), now);
+        self.is_deaf = false;
     }
 
     pub fn poll(&mut self, history: &mut History, now: Millis) {
+        if self.is_deaf {
+            return;
+        }
         let (bytes, end) = self.socket.read(now);
         if !bytes.is_empty() {
             self.reply.push_str(str::from_utf8(&bytes).expect("the replies are ASCII"));

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::clock::{self, Millis, NEVER};
+use super::history::FailedDial;
 use super::rules::NODES;
 use super::socket::{self, Path, Socket, Stream};
 use crate::net;
@@ -34,13 +35,15 @@ struct State {
     sockets: Vec<Socket>,
     dialed: Vec<Dialed>,
     dials: usize,
+    failed_dials: Vec<FailedDial>,
     down_until: [Millis; NODES.len()],
 }
 
 impl Network {
     pub fn new(paths: Vec<Path>, seed: u64) -> Arc<Self> {
         let (random, sockets, dialed) = (Rng::with_seed(seed), Vec::new(), Vec::new());
-        let state = State { random, paths, sockets, dialed, dials: 0, down_until: [0; _] };
+        let state =
+            State { random, paths, sockets, dialed, dials: 0, failed_dials: Vec::new(), down_until: [0; _] };
         Arc::new(Self { activity: Arc::default(), state: Mutex::new(state) })
     }
 
@@ -53,6 +56,10 @@ impl Network {
 
     pub fn take_dialed(&self) -> Vec<Dialed> {
         std::mem::take(&mut self.state.lock().dialed)
+    }
+
+    pub fn take_failed_dials(&self) -> Vec<FailedDial> {
+        std::mem::take(&mut self.state.lock().failed_dials)
     }
 
     pub fn refuse_connections(&self, node: usize, until: Millis) {
@@ -90,7 +97,14 @@ impl net::Network for Network {
             let node = usize::from(address.octets()[3]);
             let (number, path) = {
                 let state = &mut *self.state.lock();
-                if clock::now() < state.down_until[node] {
+                let at = clock::now();
+                if at < state.down_until[node] {
+                    let mut nodes = NODES.iter().zip(state.down_until);
+                    if nodes.all(|(other, until)| other.broker != NODES[node].broker || at < until) {
+                        state
+                            .failed_dials
+                            .push(FailedDial { at, what: format!("{} is down", NODES[node].host) });
+                    }
                     return Err(io::ErrorKind::ConnectionRefused.into());
                 }
                 state.dials += 1;

@@ -26,6 +26,11 @@ impl Progress {
         self.0.get(self.0.partition_point(|step| step.0 < count)).map_or(NEVER, |step| step.1)
     }
 
+    /// How many bytes were through at the end of that millisecond.
+    pub fn total_at(&self, time: Millis) -> usize {
+        self.0[..self.0.partition_point(|step| step.1 <= time)].last().map_or(0, |step| step.0)
+    }
+
     fn add(&mut self, count: usize, now: Millis) {
         if count > 0 {
             self.0.push((self.total() + count, now));

@@ -4,7 +4,7 @@ use super::clock::Millis;
 use super::codec::{Header, Message};
 use super::rules::{Change, FAR, MAIN, Rules, Tenant};
 use super::run::run;
-use super::scenario::{Action, Death, Fault, Habits, Mode, Request, Scenario, Service, Setup, Step};
+use super::scenario::{Action, Death, Fault, Habits, Manner, Mode, Request, Scenario, Service, Setup, Step};
 use super::socket::Path;
 use super::trace::Detail;
 
@@ -216,6 +216,7 @@ fn a_withheld_body_keeps_no_withdrawn_grant_alive() {
 #[test]
 fn a_revoked_password_ends_on_a_link_that_is_kept_busy() {
     let post = || Step::Http {
+        manner: Manner::Prompt,
         service: 0,
         is_batch: false,
         mandatory: true,

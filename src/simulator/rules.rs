@@ -27,8 +27,8 @@ pub const PUBLISH_TIMEOUT: Millis = 2000;
 pub const DRAIN_TIMEOUT: Millis = 20_000;
 /// Publishes a second, for the tenants that have a rate.
 pub const RATE: u64 = 3;
-const SMALL_MESSAGE_LIMIT: usize = 1200;
-pub const SMALL_BUDGET: usize = 2048;
+/// A tenant that holds nothing always finds room for a message of this size.
+pub const SMALL_MESSAGE: usize = 64 << 10;
 
 /// The brokers take both from every user, until the first is revoked.
 pub const PASSWORDS: [&str; 2] = ["first", "second"];
@@ -45,17 +45,20 @@ pub enum Tenant {
     Bob,
     /// Acme's grants in report mode, with a secret.
     Trial,
+    /// The bystander: restricted, with a secret, and never at fault.
+    Calm,
 }
 
 impl Tenant {
+    /// All but the bystander.
     pub const ALL: [Self; 5] = [Self::Acme, Self::Zoe, Self::Ops, Self::Bob, Self::Trial];
 
     pub fn name(self) -> &'static str {
-        ["acme", "zoe", "ops", "bob", "trial"][self as usize]
+        ["acme", "zoe", "ops", "bob", "trial", "calm"][self as usize]
     }
 
     pub fn is_restricted(self) -> bool {
-        matches!(self, Self::Acme | Self::Zoe)
+        matches!(self, Self::Acme | Self::Zoe | Self::Calm)
     }
 
     pub fn has_secret(self) -> bool {
@@ -87,8 +90,29 @@ pub enum Change {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Limits {
+    /// Two messages fill the budget.
+    Small,
+    /// The budget is four of the largest messages, as by default, and a hog can fill it.
+    Medium,
+    /// No scenario fills the budget.
+    #[default]
+    Ample,
+}
+
+impl Limits {
+    pub fn message_bytes(self) -> usize {
+        [1200, 96 << 10, 1 << 20][self as usize]
+    }
+
+    pub fn buffered_bytes(self) -> usize {
+        [2048, 384 << 10, 64 << 20][self as usize]
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Rules {
-    pub has_small_limits: bool,
+    pub limits: Limits,
     /// For Acme and Bob.
     pub has_rates: bool,
     changes: u8,
@@ -126,8 +150,6 @@ impl Rules {
 
     fn text(self) -> String {
         let either = |change, before, after| if self.has(change) { after } else { before };
-        let (message_bytes, buffered_bytes) =
-            if self.has_small_limits { (SMALL_MESSAGE_LIMIT, SMALL_BUDGET) } else { (1 << 20, 64 << 20) };
         let grants = ["plain", "relayed", "by-format", "local", "missing"].map(|exchange| {
             let except = either(Change::PublishGrant, "", "'#.red.#'");
             format!("{{ exchange = '{exchange}', keys = ['{{tenant}}.#'], except = [{except}] }}")
@@ -140,8 +162,8 @@ impl Rules {
         );
         let rate = format!("rate = {{ per_second = {RATE}, burst = 2 }}");
         let values = [
-            ("$MESSAGE_BYTES", &*message_bytes.to_string()),
-            ("$BUFFERED_BYTES", &buffered_bytes.to_string()),
+            ("$MESSAGE_BYTES", &*self.limits.message_bytes().to_string()),
+            ("$BUFFERED_BYTES", &self.limits.buffered_bytes().to_string()),
             ("$PUBLISH_TIMEOUT", &format!("{PUBLISH_TIMEOUT}ms")),
             ("$DRAIN_TIMEOUT", &format!("{DRAIN_TIMEOUT}ms")),
             ("$USER", either(Change::UpstreamUser, "keyway", "keyway2")),
@@ -174,7 +196,7 @@ impl Rules {
     }
 
     pub fn is_too_large(self, message: &Message) -> bool {
-        self.has_small_limits && message.body.len() > SMALL_MESSAGE_LIMIT
+        message.body.len() > self.limits.message_bytes()
     }
 }
 
@@ -182,7 +204,7 @@ pub fn has_others_user_id(tenant: Tenant, message: &Message) -> bool {
     message.user_id.as_ref().is_some_and(|user| user != tenant.name())
 }
 
-fn has_word(key: &str, word: &str) -> bool {
+pub fn has_word(key: &str, word: &str) -> bool {
     key.split('.').any(|it| it == word)
 }
 

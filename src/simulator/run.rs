@@ -73,6 +73,7 @@ async fn settle(world: &mut World) {
     note!("SETTLING");
     world.next_job = NEVER;
     world.clients.iter_mut().for_each(|client| client.1.finish_work(&mut world.history, clock::now()));
+    world.callers.iter_mut().for_each(|caller| caller.finish_work(clock::now()));
     let patience = if world.history.has_noise { PATIENCE_AFTER_NOISE } else { PATIENCE };
     let is_answered = |world: &World| {
         world.callers.is_empty() && !world.clients.iter().any(|client| client.1.awaits_answers())

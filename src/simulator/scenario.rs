@@ -71,6 +71,11 @@ pub enum Step {
         is_batch: bool,
         mandatory: bool,
         messages: Vec<Message>,
+        manner: Manner,
+    },
+    /// The service opens one more AMQP connection, which takes its later actions.
+    Connect {
+        service: usize,
     },
     /// Puts messages of this size in every tenant's queue.
     Jobs {
@@ -87,6 +92,16 @@ pub enum Step {
     },
 }
 
+/// How an HTTP caller behaves until the scenario's steps are over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    Prompt,
+    /// It keeps back the last bytes of its request.
+    Unfinished,
+    /// It reads nothing.
+    Deaf,
+}
+
 #[derive(Debug, Clone)]
 pub enum Action {
     /// With `first_frames`, the others wait for [`Action::NextFrame`] or for the channel's next use.
@@ -96,6 +111,10 @@ pub enum Action {
         first_frames: Option<usize>,
     },
     NextFrame,
+    /// A body frame with nothing in it, if a body is unfinished.
+    EmptyFrame,
+    /// Opens so many channels more, and never uses them.
+    OpenChannels(u16),
     Request(Request),
     /// Settles the newest delivery and all before it, or rejects only that one.
     Settle {

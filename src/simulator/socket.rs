@@ -35,6 +35,7 @@ pub struct Stream(Socket);
 
 pub struct State {
     name: String,
+    pub path: Path,
     pub to_keyway: Pipe,
     pub to_peer: Pipe,
     /// Or [`NEVER`].
@@ -54,6 +55,7 @@ pub struct State {
 pub fn pair(name: String, path: Path, seed: u64, activity: Arc<Notify>) -> (Socket, Stream) {
     let socket = Socket(Arc::new(Mutex::new(State {
         name,
+        path,
         to_keyway: Pipe::new(path.latency, path.window),
         to_peer: Pipe::new(path.latency, path.window),
         keyway_closed_at: NEVER,

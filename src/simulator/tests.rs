@@ -22,7 +22,9 @@ const PARTS: &str = "ack, nack, commit, rollback, return, return from a link, li
     publish after keyway's close, delivery, get, close-ok, channel error, drain, move, changed secret, \
     revoked password, lost home, dead consumer, withdrawn consumer, reported refusal, update-secret, \
     warm connection, blocked connection, connection limit, closes that cross at a broker, \
-    revoked connection, idle, noise";
+    revoked connection, idle, noise, broken link, too many channels, backoff, held bodies, bystander, \
+    bystander beside a hog, bystander beside a sick broker, bystander beside a broken link, \
+    bystander's largest message, bystander's largest message beside a hog";
 
 fn run_seed(seed: u64, detail: Detail) -> Outcome {
     run(generate::scenario(Choices::of_seed(seed)), detail)
@@ -94,6 +96,8 @@ fn seeds_keep_the_promises_and_reach_every_part() {
     assert!(totals.failures.is_empty(), "{}", totals.describe_failures());
     let missed: Vec<_> = PARTS.split(", ").filter(|part| !totals.reached.contains_key(part)).collect();
     assert!(totals.runs < USUAL_SEEDS || missed.is_empty(), "no seed reaches {missed:?}");
+    let fair_runs = totals.reached.get("bystander").copied().unwrap_or(0);
+    assert!(totals.runs < USUAL_SEEDS || 4 * fair_runs > 3 * totals.runs, "the bystander is seldom checked");
 }
 
 #[test]

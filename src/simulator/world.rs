@@ -11,8 +11,9 @@ use super::client::Client;
 use super::clock::{self, Millis, NEVER};
 use super::history::History;
 use super::http::Caller;
+use super::meter::Meter;
 use super::network::Network;
-use super::rules::{FAR, MAIN, NODES, PASSWORDS, Rules, SMALL_BUDGET};
+use super::rules::{FAR, MAIN, NODES, PASSWORDS, Rules};
 use super::scenario::{Action, Setup, Step};
 use super::socket::Socket;
 use super::trace::note;
@@ -42,6 +43,7 @@ pub struct World {
     pub calm_at: Millis,
     pub next_job: Millis,
     pub drain: Option<JoinHandle<()>>,
+    meter: Meter,
     setup: Setup,
     rules: Rules,
     network: Arc<Network>,
@@ -54,11 +56,18 @@ impl World {
         let network = Network::new(setup.broker_paths.clone(), setup.seed);
         let app = AppState::start(setup.rules.compile(), Metrics::new(), network.clone());
         // With small limits, its connections are then often short of buffers.
-        if setup.seed % 2 == 1 {
+        let has_reserve = setup.seed.is_multiple_of(2);
+        if !has_reserve {
             app.budget.set_reserve(0);
         }
         Self {
-            history: History { rules: vec![(0, setup.rules)], ..History::default() },
+            history: History {
+                rules: vec![(0, setup.rules)],
+                broker_paths: setup.broker_paths.clone(),
+                habits: setup.habits,
+                ..History::default()
+            },
+            meter: Meter::new(app.budget.clone(), setup.rules.limits, has_reserve),
             app: Some(app),
             served: TaskTracker::new(),
             clients: Vec::new(),
@@ -88,18 +97,20 @@ impl World {
                     self.clients[index].1.act(channel, action, &mut self.history, now);
                 }
             }
-            Step::Http { service, is_batch, mandatory, messages } => {
+            Step::Http { service, is_batch, mandatory, messages, manner } => {
                 if let Some((record, _)) = self.connect(service, true, now) {
                     self.callers.push(Caller::send(
                         record,
                         is_batch,
                         mandatory,
                         messages,
+                        manner,
                         &mut self.history,
                         now,
                     ));
                 }
             }
+            Step::Connect { service } => drop(self.add_client(service, now)),
             Step::Jobs { count, size } => {
                 self.brokers.iter_mut().for_each(|it| it.add_jobs(count, size, false))
             }
@@ -148,6 +159,10 @@ impl World {
         if matches!(action, Action::Die(_)) || last.is_some_and(|index| self.clients[index].1.is_usable()) {
             return last;
         }
+        self.add_client(service, now)
+    }
+
+    fn add_client(&mut self, service: usize, now: Millis) -> Option<usize> {
         let (record, socket) = self.connect(service, false, now)?;
         self.clients.push((service, Client::connect(record, self.setup.services[service], socket, now)));
         Some(self.clients.len() - 1)
@@ -213,8 +228,8 @@ impl World {
         if self.drain.as_ref().is_some_and(JoinHandle::is_finished) {
             history.exit_at.get_or_insert(now);
         }
-        let is_full = |app: &Arc<AppState>| self.rules.has_small_limits && app.budget.used() >= SMALL_BUDGET;
-        history.has_filled_budget |= self.app.as_ref().is_some_and(is_full);
+        history.failed_dials.extend(self.network.take_failed_dials());
+        self.meter.read(self.served.len(), history, now);
         self.network.advance(now);
         loop {
             let mut next = self.next_job;

@@ -9,10 +9,10 @@ use amq_protocol::types::LongString;
 use super::channel::Channel;
 use super::context::{Context, Refusal};
 use crate::simulator::clock::{Millis, NEVER};
-use crate::simulator::codec::{self, Command, Decoder, FRAME_MAX, Unreadable, amqp};
-use crate::simulator::history::{self, Promise};
+use crate::simulator::codec::{self, Command, Decoder, FRAME_MAX, Message, Unreadable, amqp};
+use crate::simulator::history::{self, FailedDial, Promise};
 use crate::simulator::pipe::End;
-use crate::simulator::rules::PASSWORDS;
+use crate::simulator::rules::{PASSWORDS, has_word};
 use crate::simulator::socket::Socket;
 use crate::simulator::trace::note;
 use crate::wire::frame::{HEARTBEAT, PROTOCOL_HEADER};
@@ -150,6 +150,9 @@ impl Connection {
                 cx.history.connections[cx.connection].used_at.push(cx.now);
             }
             let number = command.channel;
+            if command.message.as_ref().is_some_and(|message| !self.survives(number, message, cx)) {
+                continue;
+            }
             match if number == 0 {
                 self.handle_own(&command.method, cx)
             } else {
@@ -164,10 +167,35 @@ impl Connection {
                         cx.history
                             .fail_unless_noisy(Promise::Protocol, format!("{} objects: {text}", cx.name));
                     }
+                    if self.state == State::Handshake {
+                        let record = &cx.history.connections[cx.connection];
+                        let what = format!(
+                            "{code} from broker {} for {} with '{}'",
+                            record.broker, record.user, record.password
+                        );
+                        cx.history.failed_dials.push(FailedDial { at: record.used_at[0], what });
+                    }
                     self.close(code, &text, id, cx);
                 }
             }
         }
+    }
+
+    /// A key with the word `crash` or `sever` ends a link. On a client's own connection that would only be a lost home.
+    fn survives(&mut self, channel: u16, message: &Message, cx: &mut Context<'_>) -> bool {
+        if let Some(publish) = message.id.and_then(|id| cx.history.publishes.get_mut(id)) {
+            publish.forwarded.get_or_insert((cx.connection, self.decoder.message_starts[&channel]));
+        }
+        let is_link = self.state == State::Open && cx.history.connections[cx.connection].clients.is_empty();
+        if is_link && has_word(&message.key, "crash") {
+            self.close(541, "INTERNAL_ERROR", (0, 0), cx);
+        } else if is_link && has_word(&message.key, "sever") {
+            self.end(End::Reset, true, cx);
+        } else {
+            return true;
+        }
+        cx.history.connections[cx.connection].broken_by = message.id;
+        false
     }
 
     fn block(&mut self, cx: &mut Context<'_>) {

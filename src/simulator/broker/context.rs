@@ -46,5 +46,11 @@ impl Context<'_> {
         note!("{} says [{channel}] {} {message:?}", self.name, codec::describe(method));
         self.out.extend_from_slice(&codec::encode(channel, method));
         message.content_frames(channel, FRAME_MAX).iter().for_each(|frame| self.out.extend_from_slice(frame));
+        if let Some(publish) = message.id.and_then(|id| self.history.publishes.get_mut(id))
+            && codec::id_of(method) == (60, 50)
+        {
+            let written = self.history.connections[self.connection].socket.state().to_keyway.written.total();
+            publish.return_end = Some((self.connection, written + self.out.len()));
+        }
     }
 }

@@ -9,6 +9,7 @@ use crate::simulator::codec::{self, FRAME_MAX, Message, amqp};
 use crate::simulator::history::{Answer, Error, Promise, SentRequest};
 use crate::simulator::scenario::{Mode, Request};
 use crate::simulator::trace::note;
+use crate::wire::frame::{self, Kind};
 
 pub struct Channel {
     number: u16,
@@ -117,6 +118,16 @@ impl Channel {
         if frames.is_empty() {
             cx.history.publishes[*id].end = Some(position);
             self.unfinished = None;
+        }
+    }
+
+    /// The header must be written by now.
+    pub fn write_empty_frame(&mut self, cx: &mut Context<'_>) {
+        if let Some((id, _)) = &self.unfinished {
+            note!("client {} adds an empty frame to m{id}", cx.client);
+            let mut bytes = Vec::new();
+            frame::put_payload(&mut bytes, Kind::Body, self.number, &[]);
+            cx.write(&bytes);
         }
     }
 

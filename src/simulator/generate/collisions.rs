@@ -6,7 +6,7 @@ use crate::simulator::choices::Choices;
 use crate::simulator::clock::Millis;
 use crate::simulator::codec::{Header, Message};
 use crate::simulator::rules::{Change, FAR, MAIN, Tenant};
-use crate::simulator::scenario::{Action, Death, Fault, Mode, Request, Setup, Step};
+use crate::simulator::scenario::{Action, Death, Fault, Manner, Mode, Request, Setup, Step};
 
 /// For a client's handshake, or a link's.
 const CONNECTING: Millis = 200;
@@ -97,7 +97,7 @@ fn revocation_on_a_busy_link(setup: &mut Setup, choices: &mut Choices<'_>) -> Ve
     let service = &mut setup.services[0];
     (service.tenant, service.keeps_old_password) = (choices.pick(&[Tenant::Zoe, Tenant::Bob]), true);
     let messages = vec![message("plain", service.tenant, "kept")];
-    let post = Step::Http { service: 0, is_batch: false, mandatory: true, messages };
+    let post = Step::Http { service: 0, is_batch: false, mandatory: true, messages, manner: Manner::Prompt };
     let busy = if choices.percent(50) { post } else { use_link(setup) };
     [vec![(0, busy.clone()), (2 * CONNECTING, Step::RevokePassword)], vec![(1500, busy); 8]].concat()
 }

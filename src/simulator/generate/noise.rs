@@ -6,7 +6,8 @@ use crate::simulator::history;
 use crate::simulator::scenario::CHANNELS;
 
 pub fn noise(choices: &mut Choices<'_>) -> Vec<u8> {
-    let clients = history::channel_number(choices.below(3), choices.below(CHANNELS));
+    // The second and third clients are usually the bystander's.
+    let clients = history::channel_number(choices.pick(&[0, 0, 3, 4]), choices.below(CHANNELS));
     let channel = choices.pick(&[0, 1, clients, clients, clients]);
     let (delivery_tag, multiple) = (choices.pick(&[0, 1, 2, u64::MAX]), choices.percent(50));
     let methods = [

@@ -2,9 +2,9 @@
 
 use crate::simulator::clock::{Millis, NEVER};
 use crate::simulator::codec::Message;
-use crate::simulator::history::{Channel, Client, History, Publish, SentRequest};
+use crate::simulator::history::{Arrival, Channel, Client, Connection, History, Publish, SentRequest};
 use crate::simulator::rules::{
-    Change, DRAIN_TIMEOUT, Destination, FAR, MAIN, PUBLISH_TIMEOUT, Tenant, has_others_user_id,
+    Change, DRAIN_TIMEOUT, Destination, FAR, Limits, MAIN, PUBLISH_TIMEOUT, Tenant, has_others_user_id,
 };
 use crate::simulator::scenario::{Fault, Mode, Request};
 
@@ -69,6 +69,19 @@ pub fn has_link_trouble(
     brokers.any(|broker| is_revoked || has_fault(history, broker, time, is_such))
 }
 
+/// Whether it made a broker end a link, or came back when it was sent again after such an end.
+pub fn fails_with_link(history: &History, publish: &Publish) -> bool {
+    let is_resent_and_returned = |link: &Connection| {
+        let is_later =
+            |it: &Arrival| history.connections[it.connection].broker == link.broker && it.at >= link.ended_at;
+        (publish.mandatory || history.sender(publish).is_http)
+            && history.read_at(publish) <= link.ended_at
+            && publish.arrivals.iter().any(|it| !it.is_routed && is_later(it))
+    };
+    let mut broken = history.connections.iter().filter(|link| link.broken_by.is_some());
+    broken.any(|link| link.broken_by == publish.message.id || is_resent_and_returned(link))
+}
+
 pub fn lacks_exchange(publish: &Publish) -> bool {
     publish.destinations.iter().any(|destination| destination.exchange == "missing")
 }
@@ -118,7 +131,7 @@ pub fn refusals(history: &History, publish: &Publish, time: Millis) -> Vec<u16> 
         (406, has_others_user_id(history.sender(publish).tenant, &publish.message)),
         (406, is_transaction && leaves_home()),
         (406, is_missing && publish.is_withheld && is_slow()),
-        (406, is_missing && rules.has_small_limits && history.publishes.iter().any(holds_budget)),
+        (406, is_missing && rules.limits != Limits::Ample && history.publishes.iter().any(holds_budget)),
     ];
     causes.into_iter().filter_map(|(code, applies)| applies.then_some(code)).collect()
 }

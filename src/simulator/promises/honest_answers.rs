@@ -55,7 +55,9 @@ fn check_answer(history: &History, publish: &Publish) -> Result<(), &'static str
             }
         }
         Answer::Nack => {
-            let has_failed = causes::is_rejected(publish) || causes::lacks_exchange(publish);
+            let has_failed = causes::is_rejected(publish)
+                || causes::lacks_exchange(publish)
+                || causes::fails_with_link(history, publish);
             require(
                 has_failed || causes::has_link_trouble(history, publish, time, |_| true),
                 "a nack has no cause",

@@ -5,7 +5,7 @@
 use super::causes::{self, is_cut};
 use crate::simulator::clock::{Millis, NEVER};
 use crate::simulator::history::{Answer, History, Publish};
-use crate::simulator::rules::{PASSWORDS, Tenant, has_others_user_id};
+use crate::simulator::rules::{Limits, PASSWORDS, Tenant, has_others_user_id};
 use crate::simulator::scenario::{Fault, Mode};
 
 pub fn check(history: &History, broken: &mut Vec<String>) {
@@ -53,7 +53,9 @@ fn channel_errors(history: &History, index: usize, time: Millis) -> Vec<u16> {
             .arrivals
             .iter()
             .any(|arrival| arrival.is_rejected && history.connections[arrival.connection].clients.is_empty());
-        let has_failed = is_nacked_on_link || causes::has_link_trouble(history, publish, time, |_| true);
+        let has_failed = is_nacked_on_link
+            || causes::fails_with_link(history, publish)
+            || causes::has_link_trouble(history, publish, time, |_| true);
         codes.extend(causes::has_unclear_return(history, publish).then_some(406));
         // With confirms it would be a nack.
         codes.extend((has_failed && channel.mode != Mode::Confirm).then_some(406));
@@ -80,6 +82,7 @@ fn connection_errors(history: &History, index: usize, time: Millis) -> Vec<u16> 
         (403, causes::revoked_at(history, index) <= time),
         (403, is_revoked && !is_open),
         (505, has_half_message && has_left),
+        (506, client.has_many_channels),
         (530, is_full && !is_open),
     ];
     let mut codes: Vec<_> =
@@ -117,9 +120,13 @@ fn has_cause(history: &History, publish: &Publish, status: u16, time: Millis) ->
         404 => causes::lacks_exchange(publish),
         413 => rules.is_too_large(&publish.message),
         429 => rules.has_rates && matches!(client.tenant, Tenant::Acme | Tenant::Bob),
-        503 if rules.has_small_limits || is_unchecked || history.shutdown_at.is_some_and(|it| it <= time) => {
+        503 if rules.limits != Limits::Ample
+            || is_unchecked
+            || history.shutdown_at.is_some_and(|it| it <= time) =>
+        {
             true
         }
+        504 if causes::fails_with_link(history, publish) => true,
         503 | 504 => has_trouble(|_| true) || causes::is_rejected(publish) || causes::lacks_exchange(publish),
         _ => false,
     }

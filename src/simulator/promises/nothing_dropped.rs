@@ -21,7 +21,9 @@ pub fn check(history: &History, broken: &mut Vec<String>) {
         // A link that fails closes the channel. Only a client that cannot hear that any more is left unaware.
         let (channel, client) = (&history.channels[publish.channel], history.sender(publish));
         let has_receipt = channel.error.is_none() && (channel.has_close_ok || client.has_close_ok);
-        let may_fail_on_link = !has_receipt && causes::has_link_trouble(history, publish, NEVER, |_| true);
+        let may_fail_on_link = !has_receipt
+            && (causes::has_link_trouble(history, publish, NEVER, |_| true)
+                || causes::fails_with_link(history, publish));
         let lost =
             missing.find(|it| !may_fail_on_link || causes::link_brokers(history, publish, it).is_empty());
         broken.extend(

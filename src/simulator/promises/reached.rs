@@ -1,6 +1,6 @@
 //! Which parts of keyway a run has reached, so that a test can tell when the checks have nothing to check.
 
-use super::{causes, report_mode};
+use super::{backoff, bounded, causes, fair, report_mode};
 use crate::simulator::clock::NEVER;
 use crate::simulator::history::{Answer, History, Publish};
 use crate::simulator::rules::Change;
@@ -51,7 +51,7 @@ pub fn note_parts_reached(history: &mut History) {
         ("HTTP 504", answered(Answer::Status(504))),
         ("withheld message", any(&|it| it.is_withheld && !it.arrivals.is_empty())),
         ("pause for a rate", rules.has_rates && any(&waited)),
-        ("full budget", past.has_filled_budget),
+        ("full budget", past.charged.iter().any(|it| it.1 >= rules.limits.buffered_bytes())),
         ("publish after keyway's close", any(&is_after_close)),
         ("delivery", past.deliveries.iter().any(|it| it.is_heard && !it.is_get)),
         ("get", past.deliveries.iter().any(|it| it.is_heard && it.is_get)),
@@ -75,8 +75,15 @@ pub fn note_parts_reached(history: &mut History) {
                 .any(|it| past.clients[it.client].tenant.is_restricted() && it.until >= withdrawn_at),
         ),
         ("reported refusal", report_mode::refusals(past, "report") > 0),
+        ("broken link", past.connections.iter().any(|it| it.broken_by.is_some())),
+        ("too many channels", closed(506, 0)),
+        ("backoff", backoff::most_tries(past).is_some_and(|it| it.0 > 2)),
+        ("held bodies", bounded::has_held_much(past)),
         ("idle", past.idle.is_some()),
         ("noise", past.has_noise),
     ];
-    history.reached.extend(parts.into_iter().filter_map(|(part, is_reached)| is_reached.then_some(part)));
+    let bystanders = fair::parts(past);
+    history.reached.extend(
+        parts.into_iter().chain(bystanders).filter_map(|(part, is_reached)| is_reached.then_some(part)),
+    );
 }
