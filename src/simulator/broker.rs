@@ -82,6 +82,7 @@ impl Broker {
             clients: Vec::new(),
             used_at: vec![now],
             is_lost: false,
+            opened_at: NEVER,
             broken_by: None,
             ended_at: NEVER,
         });

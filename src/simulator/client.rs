@@ -150,6 +150,10 @@ impl Client {
         let cx = &mut self.context(history, now);
         if self.state == State::Open {
             self.channels.iter_mut().flatten().for_each(|channel| channel.finish_work(cx));
+            // Its channels are charged for as long as it stays.
+            if cx.history.clients[self.record].has_many_channels {
+                self.act(0, Action::Close, history, now);
+            }
         }
     }
 

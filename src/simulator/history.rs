@@ -93,8 +93,14 @@ pub struct Client {
 /// A try at a broker that has no node up, or that turns the login down.
 pub struct FailedDial {
     pub at: Millis,
-    /// Tries that fail alike have the same text.
-    pub what: String,
+    pub broker: usize,
+    pub cause: DialFailure,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum DialFailure {
+    NodeIsDown(usize),
+    Refused { code: u16, user: String, password: String },
 }
 
 /// A close that a client was sent.
@@ -183,6 +189,8 @@ pub struct Connection {
     pub used_at: Vec<Millis>,
     /// Whether it has ended other than by keyway's `connection.close`.
     pub is_lost: bool,
+    /// When the broker sent its `open-ok`.
+    pub opened_at: Millis,
     /// The publish over which the broker has ended it.
     pub broken_by: Option<usize>,
     pub ended_at: Millis,

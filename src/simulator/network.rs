@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::clock::{self, Millis, NEVER};
-use super::history::FailedDial;
+use super::history::{DialFailure, FailedDial};
 use super::rules::NODES;
 use super::socket::{self, Path, Socket, Stream};
 use crate::net;
@@ -101,9 +101,11 @@ impl net::Network for Network {
                 if at < state.down_until[node] {
                     let mut nodes = NODES.iter().zip(state.down_until);
                     if nodes.all(|(other, until)| other.broker != NODES[node].broker || at < until) {
-                        state
-                            .failed_dials
-                            .push(FailedDial { at, what: format!("{} is down", NODES[node].host) });
+                        state.failed_dials.push(FailedDial {
+                            at,
+                            broker: NODES[node].broker,
+                            cause: DialFailure::NodeIsDown(node),
+                        });
                     }
                     return Err(io::ErrorKind::ConnectionRefused.into());
                 }

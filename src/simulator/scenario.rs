@@ -30,6 +30,13 @@ pub struct Setup {
     pub ends_idle: bool,
 }
 
+impl Setup {
+    /// In half the runs the budget has no reserve, so that a few connections are enough to run short of buffers.
+    pub fn has_reserve(&self) -> bool {
+        self.seed.is_multiple_of(2)
+    }
+}
+
 /// How the brokers behave when nothing is wrong.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Habits {

@@ -15,7 +15,7 @@ use super::pipe::{End, Pipe};
 use super::trace::{self, Detail, note};
 use crate::net::Transport;
 
-/// keyway's buffers come from a pool that outlives a run. Each has room for this, so no run depends on the last.
+/// Less than keyway's buffers have room for, so that a large message takes several reads.
 const LARGEST_READ: usize = 32 << 10;
 
 #[derive(Debug, Clone, Copy)]

@@ -55,9 +55,7 @@ impl World {
         fastrand::seed(setup.seed);
         let network = Network::new(setup.broker_paths.clone(), setup.seed);
         let app = AppState::start(setup.rules.compile(), Metrics::new(), network.clone());
-        // With small limits, its connections are then often short of buffers.
-        let has_reserve = setup.seed.is_multiple_of(2);
-        if !has_reserve {
+        if !setup.has_reserve() {
             app.budget.set_reserve(0);
         }
         Self {
@@ -67,7 +65,7 @@ impl World {
                 habits: setup.habits,
                 ..History::default()
             },
-            meter: Meter::new(app.budget.clone(), setup.rules.limits, has_reserve),
+            meter: Meter::new(app.budget.clone(), setup.rules.limits, setup.has_reserve()),
             app: Some(app),
             served: TaskTracker::new(),
             clients: Vec::new(),

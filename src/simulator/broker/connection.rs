@@ -10,7 +10,7 @@ use super::channel::Channel;
 use super::context::{Context, Refusal};
 use crate::simulator::clock::{Millis, NEVER};
 use crate::simulator::codec::{self, Command, Decoder, FRAME_MAX, Message, Unreadable, amqp};
-use crate::simulator::history::{self, FailedDial, Promise};
+use crate::simulator::history::{self, DialFailure, FailedDial, Promise};
 use crate::simulator::pipe::End;
 use crate::simulator::rules::{PASSWORDS, has_word};
 use crate::simulator::socket::Socket;
@@ -169,11 +169,16 @@ impl Connection {
                     }
                     if self.state == State::Handshake {
                         let record = &cx.history.connections[cx.connection];
-                        let what = format!(
-                            "{code} from broker {} for {} with '{}'",
-                            record.broker, record.user, record.password
-                        );
-                        cx.history.failed_dials.push(FailedDial { at: record.used_at[0], what });
+                        let cause = DialFailure::Refused {
+                            code,
+                            user: record.user.clone(),
+                            password: record.password.clone(),
+                        };
+                        cx.history.failed_dials.push(FailedDial {
+                            at: record.used_at[0],
+                            broker: record.broker,
+                            cause,
+                        });
                     }
                     self.close(code, &text, id, cx);
                 }
@@ -252,6 +257,7 @@ impl Connection {
                     return Err(Refusal::Connection(530, text));
                 }
                 cx.cluster.open_connections += 1;
+                cx.history.connections[cx.connection].opened_at = cx.now;
                 (self.state, self.is_counted) = (State::Open, true);
                 cx.send(0, &amqp!(Connection, connection::OpenOk {}));
             }

@@ -1,7 +1,7 @@
 //! A broker that is down or refuses a login is tried a few times a second, however many clients ask.
 
-use crate::simulator::clock::Millis;
-use crate::simulator::history::{FailedDial, History};
+use crate::simulator::clock::{Millis, NEVER};
+use crate::simulator::history::{Connection, DialFailure, FailedDial, History};
 
 const MOST_TRIES_A_SECOND: usize = 6;
 /// Tries that begin before keyway has heard of the first failure cannot be held back.
@@ -10,8 +10,8 @@ const HEARING: Millis = 200;
 pub fn check(history: &History, broken: &mut Vec<String>) {
     if let Some((count, first)) = most_tries(history).filter(|it| it.0 > MOST_TRIES_A_SECOND) {
         broken.push(format!(
-            "a failing broker is tried too often: {count} times in a second after {}, at {}",
-            first.what, first.at
+            "a failing broker is tried too often: {count} times in a second after {:?} at {}",
+            first.cause, first.at
         ));
     }
 }
@@ -19,8 +19,21 @@ pub fn check(history: &History, broken: &mut Vec<String>) {
 /// The most tries in a second that have followed a failure and failed alike, with that failure.
 pub fn most_tries(history: &History) -> Option<(usize, &FailedDial)> {
     let following = |first: &FailedDial| {
-        let second = first.at + HEARING..first.at + HEARING + 1000;
-        history.failed_dials.iter().filter(|it| second.contains(&it.at) && it.what == first.what).count()
+        let end = next_fresh_start(history, first).min(first.at + HEARING + 1000);
+        let alike =
+            history.failed_dials.iter().filter(|it| (it.broker, &it.cause) == (first.broker, &first.cause));
+        alike.filter(|it| (first.at + HEARING..end).contains(&it.at)).count()
     };
     history.failed_dials.iter().map(|first| (following(first), first)).max_by_key(|it| it.0)
+}
+
+/// A try that works ends the backoff, and so may a reload.
+fn next_fresh_start(history: &History, failed: &FailedDial) -> Millis {
+    let is_alike = |it: &&Connection| match &failed.cause {
+        DialFailure::NodeIsDown(_) => true,
+        DialFailure::Refused { user, password, .. } => (user, password) == (&it.user, &it.password),
+    };
+    let opened = history.connections.iter().filter(|it| it.broker == failed.broker).filter(is_alike);
+    let times = opened.map(|it| it.opened_at).chain(history.rules.iter().map(|rules| rules.0));
+    times.filter(|&time| time >= failed.at).min().unwrap_or(NEVER)
 }

@@ -28,12 +28,17 @@ struct Owed<'a> {
 pub fn check(history: &History, broken: &mut Vec<String>) {
     for Owed { publish, since, deadline } in owed(history) {
         let message = &publish.message;
+        let kind = match message.body.len() {
+            ..=1200 => "tiny",
+            size if size <= SMALL_MESSAGE => "small",
+            _ => "large",
+        };
         match publish.answer {
             Some((time, Answer::Ack | Answer::Confirmed { .. })) if time <= deadline => {}
             Some((time, Answer::Ack | Answer::Confirmed { .. })) => broken.push(format!(
-                "the bystander waited too long: from {since} to {time}, not {deadline}, for {message:?}"
+                "the bystander's {kind} message waited too long: from {since} to {time}, not {deadline}, for {message:?}"
             )),
-            answer => broken.push(format!("the bystander's publish failed: {answer:?} for {message:?}")),
+            answer => broken.push(format!("the bystander's {kind} message failed: {answer:?} for {message:?}")),
         }
     }
 }
@@ -118,8 +123,7 @@ fn time_without_keyway(history: &History, publish: &Publish, brokers: &[usize], 
         link.broken_by.is_some() || publish.arrivals.iter().any(|it| is_its(it.connection))
     };
     let is_made_meanwhile = |link: &Connection| {
-        let opened_by = link.used_at.get(HANDSHAKE_TRIPS as usize).copied().unwrap_or(NEVER);
-        link.used_at[0] <= until && opened_by + link.socket.state().path.latency >= since
+        link.used_at[0] <= until && link.opened_at + link.socket.state().path.latency >= since
     };
     let links = history.connections.iter().filter(|it| brokers.contains(&it.broker) && it.clients.is_empty());
     let dials = logins + links.filter(|it| carried(it) && is_made_meanwhile(it)).count() as Millis;
