@@ -37,8 +37,6 @@ pub fn steps(
         Limits::Medium => 20,
         Limits::Ample => usize::from(may_be_large && choices.percent(30)),
     };
-    // An open batch is charged more than a budget this small can spare, so it depends on the reserve.
-    let batch_percent = if setup.has_reserve() || limits == Limits::Ample { 25 } else { 0 };
     let mut last = 0;
     for time in times(others, if limits == Limits::Medium { 2 * PUBLISHES } else { PUBLISHES }, choices) {
         let size = if choices.percent(largest_percent) {
@@ -68,8 +66,8 @@ pub fn steps(
             0 => publish(home, message("plain", "calm.kept"), false),
             1 => publish(home, message("relayed", choices.pick(&["CALM/kept", "CALM/lost"])), true),
             2 | 3 => publish(link, message("local", "calm.far.kept"), choices.percent(50)),
-            4 => post(message("plain", "calm.kept"), choices.percent(batch_percent)),
-            _ => post(message("local", "calm.far.kept"), choices.percent(batch_percent)),
+            4 => post(message("plain", "calm.kept"), choices.percent(25)),
+            _ => post(message("local", "calm.far.kept"), choices.percent(25)),
         };
         steps.push((time - std::mem::replace(&mut last, time), step));
     }

@@ -10,8 +10,10 @@ use crate::simulator::scenario::Fault;
 use crate::simulator::socket::Path;
 
 const MOST_ADDED: Millis = 100;
-/// A large message is promised room beside so many tenants or upstreams that hold all they can.
-const MOST_HOGS: usize = 2;
+/// A large message is promised room beside one other tenant, or one sick upstream with all its tenants.
+const MOST_HOGS: usize = 1;
+/// A tenant's larger HTTP bodies can wait behind each other, whichever brokers they are for.
+const SMALL_BODY: usize = 16 << 10;
 /// The protocol header, the login, and opening the vhost.
 const HANDSHAKE_TRIPS: Millis = 3;
 /// Opening a channel, asking for confirms, and the publish itself.
@@ -48,7 +50,7 @@ pub fn parts(history: &History) -> [(&'static str, bool); 6] {
     let any = |test: &dyn Fn(&Owed<'_>) -> bool| owed.iter().any(test);
     let is_largest =
         |it: &Owed<'_>| it.publish.message.body.len() == history.rules[0].1.limits.message_bytes();
-    let has_hog = |it: &Owed<'_>| hogging_tenants(history, it.since) > 0;
+    let has_hog = |it: &Owed<'_>| hogging_tenants(history, it.since, |_| true) > 0;
     let meets_break = |it: &Owed<'_>| {
         let mut broken = history.connections.iter().filter(|link| link.broken_by.is_some());
         broken.any(|link| (it.since..it.deadline).contains(&link.ended_at))
@@ -67,17 +69,21 @@ fn owed(history: &History) -> Vec<Owed<'_>> {
     let mut owed = Vec::new();
     // For each broker, when the bystander's own earlier messages were out of the way.
     let mut clear_at = [0; 2];
+    let mut uploads_clear_at = 0;
     for publish in history.publishes.iter().filter(|it| history.sender(it).tenant == Tenant::Calm) {
         let client = history.channels[publish.channel].client;
         let brokers =
             publish.destinations[0].broker.map_or_else(|| causes::homes(history, client), |it| vec![it]);
         let since = brokers.iter().map(|&it| clear_at[it]).fold(publish.started_at, Millis::max);
+        let is_upload = history.sender(publish).is_http && publish.message.body.len() > SMALL_BODY;
+        let since = if is_upload { since.max(uploads_clear_at) } else { since };
         let deadline = since + MOST_ADDED + time_without_keyway(history, publish, &brokers, since);
         let answered_at = publish.answer.map_or(deadline, |answer| answer.0);
         if is_promised(history, publish, &brokers, answered_at.min(deadline)) {
             owed.push(Owed { publish, since, deadline });
         }
         brokers.iter().for_each(|&it| clear_at[it] = clear_at[it].max(answered_at));
+        uploads_clear_at = uploads_clear_at.max(if is_upload { answered_at } else { 0 });
     }
     owed
 }
@@ -86,7 +92,16 @@ fn owed(history: &History) -> Vec<Owed<'_>> {
 fn is_promised(history: &History, publish: &Publish, brokers: &[usize], time: Millis) -> bool {
     let (client, index) = (history.sender(publish), history.channels[publish.channel].client);
     let (size, budget) = (publish.message.body.len(), history.rules[0].1.limits.buffered_bytes());
-    let hogs = || hogging_tenants(history, time) + sick_brokers(history, time);
+    let is_for_sick_broker = |other: &Publish| {
+        let is_sick = |broker: Option<usize>| {
+            let home = || causes::homes(history, history.channels[other.channel].client)[0];
+            causes::has_fault(history, broker.unwrap_or_else(home), time, |_| true)
+        };
+        !other.is_withheld
+            && !other.destinations.is_empty()
+            && other.destinations.iter().all(|it| is_sick(it.broker))
+    };
+    let hogs = || hogging_tenants(history, time, |it| !is_for_sick_broker(it)) + sick_brokers(history, time);
     // An AMQP connection needs its home, wherever it publishes. An alarm only stops those that publish there.
     let has_lost_connection = causes::dismissed_at(history, client) <= time
         || causes::home_has_fault(history, index, time, |fault| !matches!(fault, Fault::Alarm(_)));
@@ -97,9 +112,9 @@ fn is_promised(history: &History, publish: &Publish, brokers: &[usize], time: Mi
 }
 
 /// The other tenants that have begun to publish a sixteenth of the budget or more.
-fn hogging_tenants(history: &History, time: Millis) -> usize {
+fn hogging_tenants(history: &History, time: Millis, counts: impl Fn(&Publish) -> bool) -> usize {
     let mut bytes = BTreeMap::<_, usize>::new();
-    for publish in history.publishes.iter().take_while(|it| it.started_at <= time) {
+    for publish in history.publishes.iter().take_while(|it| it.started_at <= time).filter(|it| counts(it)) {
         *bytes.entry(history.sender(publish).tenant.name()).or_default() += publish.message.body.len();
     }
     bytes.remove(Tenant::Calm.name());
