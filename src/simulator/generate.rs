@@ -121,7 +121,7 @@ pub fn scenario(mut choices: Choices<'_>) -> Scenario {
     let Generator { mut steps, mut choices, .. } = generator;
     let place = choices.below(steps.len().min(255) + 1);
     steps.splice(place..place, collision.into_iter().flatten());
-    if !has_tiny_windows && choices.percent(35) {
+    if !has_tiny_windows && choices.percent(28) {
         for hog in hogs::choose(&mut setup, &mut choices) {
             steps = merge(steps, hog);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::clock::Millis;
 use super::history::{History, Promise};
-use super::rules::{Limits, SMALL_MESSAGE, Tenant};
+use super::rules::{Limits, SMALL_BODY, SMALL_MESSAGE, Tenant};
 use super::trace::note;
 use crate::backend::{Budget, Purpose, Share};
 
@@ -77,17 +77,18 @@ impl Meter {
 
     fn check(&self, used: usize, connections: usize) -> Result<(), String> {
         let (limit, largest) = (self.limits.buffered_bytes(), self.limits.message_bytes() + MESSAGE_OVERHEAD);
-        let (mut messages, mut mirrors) = (0, 0);
+        let (mut messages, mut bodies, mut mirrors) = (0, 0, 0);
+        let small = largest.min(SMALL_MESSAGE + MESSAGE_OVERHEAD);
         for (_, purpose, bytes) in self.held() {
             match purpose {
                 // Each share may have one small message, however full the budget is.
-                Purpose::Upstream(_) | Purpose::Clients => {
-                    messages += bytes.saturating_sub(largest.min(SMALL_MESSAGE))
-                }
+                Purpose::Upstream(_) => messages += bytes.saturating_sub(small),
+                Purpose::Clients => bodies += bytes.saturating_sub(small),
                 Purpose::Mirror(_) => mirrors += bytes,
                 Purpose::Buffers | Purpose::State => {}
             }
         }
+        messages += bodies - bodies.min(connections * SMALL_BODY);
         let most = limit + limit / 8 + largest;
         if messages > most {
             return Err(format!("messages take too much of the budget: {messages} bytes, not {most}"));

@@ -29,6 +29,8 @@ pub const DRAIN_TIMEOUT: Millis = 20_000;
 pub const RATE: u64 = 3;
 /// A tenant that holds nothing always finds room for a message of this size.
 pub const SMALL_MESSAGE: usize = 64 << 10;
+/// So much of an HTTP body is read without waiting for room.
+pub const SMALL_BODY: usize = 16 << 10;
 
 /// The brokers take both from every user, until the first is revoked.
 pub const PASSWORDS: [&str; 2] = ["first", "second"];

@@ -8,7 +8,8 @@ use crate::simulator::scenario::{Action, Manner, Mode, Request, Service, Setup, 
 use crate::simulator::socket::Path;
 
 /// How many publishes are spread evenly over the scenario, and how many follow right after another's step.
-const PUBLISHES: usize = 3;
+/// Beside hogs there are twice as many.
+const PUBLISHES: usize = 2;
 /// It goes on for so long after the last step, while faults and hogs last.
 const TAIL: Millis = 400;
 
@@ -37,6 +38,8 @@ pub fn steps(
         Limits::Medium => 20,
         Limits::Ample => usize::from(may_be_large && choices.percent(30)),
     };
+    // Without the reserve, a budget this small has room for only one of its batches at a time.
+    let batch_percent = if setup.has_reserve() || limits == Limits::Ample { 25 } else { 0 };
     let mut last = 0;
     for time in times(others, if limits == Limits::Medium { 2 * PUBLISHES } else { PUBLISHES }, choices) {
         let size = if choices.percent(largest_percent) {
@@ -66,8 +69,8 @@ pub fn steps(
             0 => publish(home, message("plain", "calm.kept"), false),
             1 => publish(home, message("relayed", choices.pick(&["CALM/kept", "CALM/lost"])), true),
             2 | 3 => publish(link, message("local", "calm.far.kept"), choices.percent(50)),
-            4 => post(message("plain", "calm.kept"), choices.percent(25)),
-            _ => post(message("local", "calm.far.kept"), choices.percent(25)),
+            4 => post(message("plain", "calm.kept"), choices.percent(batch_percent)),
+            _ => post(message("local", "calm.far.kept"), choices.percent(batch_percent)),
         };
         steps.push((time - std::mem::replace(&mut last, time), step));
     }

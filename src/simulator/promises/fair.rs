@@ -5,15 +5,13 @@ use std::collections::BTreeMap;
 use super::causes;
 use crate::simulator::clock::{Millis, NEVER};
 use crate::simulator::history::{Answer, Connection, History, Publish};
-use crate::simulator::rules::{FAR, MAIN, SMALL_MESSAGE, Tenant};
+use crate::simulator::rules::{FAR, MAIN, SMALL_BODY, SMALL_MESSAGE, Tenant};
 use crate::simulator::scenario::Fault;
 use crate::simulator::socket::Path;
 
 const MOST_ADDED: Millis = 100;
 /// A large message is promised room beside one other tenant, or one sick upstream with all its tenants.
 const MOST_HOGS: usize = 1;
-/// A tenant's larger HTTP bodies can wait behind each other, whichever brokers they are for.
-const SMALL_BODY: usize = 16 << 10;
 /// The protocol header, the login, and opening the vhost.
 const HANDSHAKE_TRIPS: Millis = 3;
 /// Opening a channel, asking for confirms, and the publish itself.
@@ -75,6 +73,7 @@ fn owed(history: &History) -> Vec<Owed<'_>> {
         let brokers =
             publish.destinations[0].broker.map_or_else(|| causes::homes(history, client), |it| vec![it]);
         let since = brokers.iter().map(|&it| clear_at[it]).fold(publish.started_at, Millis::max);
+        // A tenant's larger HTTP bodies can wait behind each other, whichever brokers they are for.
         let is_upload = history.sender(publish).is_http && publish.message.body.len() > SMALL_BODY;
         let since = if is_upload { since.max(uploads_clear_at) } else { since };
         let deadline = since + MOST_ADDED + time_without_keyway(history, publish, &brokers, since);
