@@ -8,6 +8,9 @@ use crate::simulator::history::{Answer, History, Publish};
 use crate::simulator::rules::{Limits, PASSWORDS, Tenant, has_others_user_id};
 use crate::simulator::scenario::{Fault, Mode};
 
+/// How long an HTTP body may stand still.
+const BODY_TIMEOUT: Millis = 30_000;
+
 pub fn check(history: &History, broken: &mut Vec<String>) {
     for (index, channel) in history.channels.iter().enumerate() {
         if let Some(error) = &channel.error
@@ -118,6 +121,7 @@ fn has_cause(history: &History, publish: &Publish, status: u16, time: Millis) ->
         401 => is_revoked || causes::secret_changed_at(history, client) <= time,
         403 => rules.forbids(client.tenant, &publish.message),
         404 => causes::lacks_exchange(publish),
+        408 => publish.is_withheld && time >= publish.started_at + BODY_TIMEOUT,
         413 => rules.is_too_large(&publish.message),
         429 => rules.has_rates && matches!(client.tenant, Tenant::Acme | Tenant::Bob),
         503 if rules.limits != Limits::Ample
