@@ -2,13 +2,17 @@
 
 use crate::simulator::clock::{Millis, NEVER};
 use crate::simulator::history::{Connection, DialFailure, FailedDial, History};
+use crate::simulator::rules::Change;
 
 const MOST_TRIES_A_SECOND: usize = 6;
 /// Tries that begin before keyway has heard of the first failure cannot be held back.
 const HEARING: Millis = 200;
 
 pub fn check(history: &History, broken: &mut Vec<String>) {
-    if let Some((count, first)) = most_tries(history).filter(|it| it.0 > MOST_TRIES_A_SECOND) {
+    // An upstream that a reload has changed backs off apart from its old self, whose links may still have messages.
+    let changes = [Change::UpstreamPassword, Change::UpstreamUser];
+    let versions = 1 + changes.into_iter().filter(|&it| history.changed_at(it) != NEVER).count();
+    if let Some((count, first)) = most_tries(history).filter(|it| it.0 > versions * MOST_TRIES_A_SECOND) {
         broken.push(format!(
             "a failing broker is tried too often: {count} times in a second after {:?} at {}",
             first.cause, first.at
