@@ -2,6 +2,7 @@
 
 pub mod amqp;
 pub mod broker;
+pub mod memory;
 pub mod node;
 pub mod openapi;
 pub mod pki;
@@ -11,6 +12,8 @@ pub mod tunnel;
 
 use std::sync::mpsc::{self, TryRecvError};
 use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Far longer than anything takes, so that only a real hang reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -47,6 +50,12 @@ pub fn repeating<T>(mut step: impl FnMut() + Send, main: impl FnOnce() -> T) -> 
         let _running = running;
         main()
     })
+}
+
+/// For thousands of connections. Processes that start from now on inherit the limit.
+pub fn allow_many_files() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
 }
 
 /// `SOAK=20` gives the tests of endurance twenty times the traffic.

@@ -105,7 +105,8 @@ impl Keyway {
         files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
         let child = command()
             .args(["run", "--amqp=127.0.0.1:0", "--http=127.0.0.1:0", "--admin=127.0.0.1:0"])
-            .args(["--log-format=json", "--log-level=debug"])
+            .arg("--log-format=json")
+            .env("KEYWAY_LOG_LEVEL", "debug")
             .args(arguments)
             .envs(variables.iter().copied())
             .current_dir(&folder)
@@ -149,8 +150,16 @@ impl Keyway {
     }
 
     pub fn resident_bytes(&self) -> usize {
+        self.status_bytes("VmRSS:")
+    }
+
+    pub fn peak_resident_bytes(&self) -> usize {
+        self.status_bytes("VmHWM:")
+    }
+
+    fn status_bytes(&self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB")).unwrap();
+        let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).unwrap();
         kib.trim().parse::<usize>().unwrap() << 10
     }
 

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use rustix::net::sockopt::set_socket_recv_buffer_size;
 use super::PATIENCE;
 use super::amqp::{
     Amqp, Basic, Channel, Class, Connection, Event, Message, basic, channel, confirm, connection, encode,
+    queue,
 };
 
 /// Small, so that a script which takes its time makes keyway's writes short.
@@ -21,7 +23,14 @@ const RECEIVE_BUFFER: usize = 64 << 10;
 
 pub struct Scripted {
     pub address: SocketAddr,
-    visits: Arc<Mutex<Vec<Visit>>>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    visits: Mutex<Vec<Visit>>,
+    refuses_logins: AtomicBool,
+    declares: Mutex<()>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -56,12 +65,12 @@ impl Scripted {
     pub fn start(frame_max: u32, script: impl Fn(Received) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         set_socket_recv_buffer_size(&listener, RECEIVE_BUFFER).unwrap();
-        let broker = Self { address: listener.local_addr().unwrap(), visits: Arc::default() };
-        let (visits, script) = (broker.visits.clone(), Arc::new(script));
+        let broker = Self { address: listener.local_addr().unwrap(), shared: Arc::default() };
+        let (shared, script) = (broker.shared.clone(), Arc::new(script));
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (visits, script) = (visits.clone(), script.clone());
-                thread::spawn(move || serve(stream, frame_max, &visits, &*script));
+                let (shared, script) = (shared.clone(), script.clone());
+                thread::spawn(move || serve(stream, frame_max, &shared, &*script));
             }
         });
         broker
@@ -75,7 +84,8 @@ impl Scripted {
 
     /// Of each connection that has had this name, in the order of their logins.
     pub fn connections(&self, name: &str) -> Vec<State> {
-        self.visits
+        self.shared
+            .visits
             .lock()
             .unwrap()
             .iter()
@@ -86,6 +96,15 @@ impl Scripted {
 
     pub fn links(&self) -> Vec<State> {
         self.connections("keyway link")
+    }
+
+    pub fn refuse_logins(&self, refuses: bool) {
+        self.shared.refuses_logins.store(refuses, SeqCst);
+    }
+
+    /// No `queue.declare` is answered until the result is dropped.
+    pub fn hold_declares(&self) -> MutexGuard<'_, ()> {
+        self.shared.declares.lock().unwrap()
     }
 }
 
@@ -120,6 +139,15 @@ impl Received {
         self.writer.send(&self.message.frames_after(Basic::Return(method), self.channel, 4096));
     }
 
+    /// As RabbitMQ does over a message that it cannot store.
+    pub fn close_connection(&self) {
+        self.writer.close(541, "INTERNAL_ERROR");
+    }
+
+    pub fn shares_connection_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.writer.0, &other.writer.0)
+    }
+
     fn answer(&self, method: Basic) {
         self.writer.method(self.channel, Class::Basic(method));
     }
@@ -134,30 +162,39 @@ impl Writer {
     fn method(&self, channel: u16, method: Class) {
         self.send(&[AMQPFrame::Method(channel, method)]);
     }
+
+    fn close(&self, reply_code: u16, text: &str) {
+        let close = connection::Close { reply_code, reply_text: text.into(), ..Default::default() };
+        self.method(0, Class::Connection(Connection::Close(close)));
+    }
 }
 
-fn serve(stream: TcpStream, frame_max: u32, visits: &Mutex<Vec<Visit>>, script: &dyn Fn(Received)) {
+fn serve(stream: TcpStream, frame_max: u32, shared: &Shared, script: &dyn Fn(Received)) {
     let (writer, mut peer) = (Writer(Mutex::new(stream.try_clone().unwrap()).into()), Amqp::over(stream));
     peer.stream.set_read_timeout(None).unwrap();
-    let Some(name) = greet(&mut peer, &writer, frame_max) else { return };
+    let Some(name) = greet(&mut peer, &writer, frame_max, shared) else { return };
     let index = {
-        let mut visits = visits.lock().unwrap();
+        let mut visits = shared.visits.lock().unwrap();
         visits.push(Visit { name, state: State::Open });
         visits.len() - 1
     };
-    let state = converse(&mut peer, &writer, script);
-    visits.lock().unwrap()[index].state = state;
+    let state = converse(&mut peer, &writer, shared, script);
+    shared.visits.lock().unwrap()[index].state = state;
     writer.method(0, Class::Connection(Connection::CloseOk(connection::CloseOk {})));
     drop(peer.stream.shutdown(std::net::Shutdown::Both));
 }
 
 /// Gives the connection's name.
-fn greet(peer: &mut Amqp, writer: &Writer, frame_max: u32) -> Option<String> {
+fn greet(peer: &mut Amqp, writer: &Writer, frame_max: u32, shared: &Shared) -> Option<String> {
     peer.stream.read_exact(&mut [0; 8]).ok()?;
     let (mechanisms, locales) = ("PLAIN".into(), "en_US".into());
     let start = connection::Start { version_minor: 9, mechanisms, locales, ..Default::default() };
     writer.method(0, Class::Connection(Connection::Start(start)));
     let Event::Method(Class::Connection(Connection::StartOk(start_ok))) = peer.event() else { return None };
+    if shared.refuses_logins.load(SeqCst) {
+        writer.close(403, "ACCESS_REFUSED - Login was refused");
+        return None;
+    }
     let tune = connection::Tune { channel_max: 2047, frame_max, heartbeat: 60 };
     writer.method(0, Class::Connection(Connection::Tune(tune)));
     let Event::Method(Class::Connection(Connection::TuneOk(tune))) = peer.event() else { return None };
@@ -177,13 +214,15 @@ fn greet(peer: &mut Amqp, writer: &Writer, frame_max: u32) -> Option<String> {
 /// Every exchange exists. As on RabbitMQ 4.2.6 for a user who may only write, asking about one is refused.
 /// As after a timeout on 4.3, a consumer is sent a cancel and yet kept. It gets what its connection publishes to
 /// the queue `slow`.
-fn converse(peer: &mut Amqp, writer: &Writer, script: &dyn Fn(Received)) -> State {
+fn converse(peer: &mut Amqp, writer: &Writer, shared: &Shared, script: &dyn Fn(Received)) -> State {
     let (mut tags, mut consumer) = (HashMap::new(), None);
     loop {
         let (channel, event) = peer.channel_event();
         let reply = match event {
             Event::EndOfStream => return State::Cut,
-            Event::ConnectionClosed(_) => return State::Closed,
+            Event::ConnectionClosed(_) | Event::Method(Class::Connection(Connection::CloseOk(_))) => {
+                return State::Closed;
+            }
             Event::Message(message) if message.exchange.is_empty() && message.key == "slow" => {
                 if let Some((channel, consumer_tag)) = consumer.clone() {
                     let deliver = basic::Deliver { consumer_tag, delivery_tag: 1, ..Default::default() };
@@ -220,6 +259,10 @@ fn converse(peer: &mut Amqp, writer: &Writer, script: &dyn Fn(Received)) -> Stat
             Event::Method(Class::Confirm(_)) => {
                 tags.remove(&channel);
                 Class::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))
+            }
+            Event::Method(Class::Queue(queue::AMQPMethod::Declare(queue::Declare { queue, .. }))) => {
+                drop(shared.declares.lock());
+                Class::Queue(queue::AMQPMethod::DeclareOk(queue::DeclareOk { queue, ..Default::default() }))
             }
             Event::Method(Class::Exchange(_)) => {
                 let reply_text = "ACCESS_REFUSED - configure access to exchange refused".into();
