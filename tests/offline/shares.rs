@@ -1,0 +1,116 @@
+//! What a tenant meets at the end of its share of memory.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use crate::support::amqp::{Amqp, Channel, Class, Event, channel, message};
+use crate::support::eventually;
+use crate::support::memory::MIB;
+use crate::support::process::Keyway;
+use crate::support::scripted::Scripted;
+use crate::{FAR, NEAR, rules_before};
+
+const BUDGET: usize = 4 * MIB;
+const OVER_A_SHARE: usize = BUDGET / 2;
+
+fn start(broker: &Scripted, publish_timeout: &str) -> Keyway {
+    let limits = format!("max_buffered_bytes = {BUDGET}, publish_timeout = '{publish_timeout}'");
+    Keyway::start(&rules_before(broker, &limits))
+}
+
+#[test]
+fn a_request_waits_for_room_while_another_tenant_is_served_and_then_succeeds() {
+    let (broker, held) = Scripted::holding();
+    let keyway = &start(&broker, "60s");
+    let mut client = keyway.client(FAR).confirming();
+    client.publish([message("events", "k", "x".repeat(OVER_A_SHARE))]);
+    let filler = held.next();
+    let confirm = |body: &str| {
+        let received = held.next();
+        assert_eq!(received.message.text(), body);
+        received.ack();
+    };
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| keyway.publish(FAR, "events/k", "waiting"));
+        eventually("it has connected", || keyway.metric("keyway_connections", "protocol=http") == 1);
+        // Time enough to reach the broker first, if it did not wait.
+        thread::sleep(Duration::from_millis(300));
+        let other = scope.spawn(|| keyway.publish(NEAR, "events/k", "other"));
+        confirm("other");
+        assert_eq!((other.join().unwrap().status, waiting.is_finished()), (200, false));
+        filler.ack();
+        confirm("waiting");
+        assert_eq!(waiting.join().unwrap().status, 200);
+    });
+}
+
+#[test]
+fn a_request_that_finds_no_room_gets_503_after_publish_timeout() {
+    let broker = Scripted::start(131_072, |received| received.ack());
+    let keyway = start(&broker, "1s");
+    // A body that lacks its last byte holds the share for longer than `publish_timeout`.
+    let mut unfinished = TcpStream::connect(keyway.http).unwrap();
+    let head = "POST /v1/publish/events/k HTTP/1.1\r\nHost: k\r\nAuthorization: Bearer f\r\nContent-Length";
+    let request = format!("{head}: {}\r\n\r\n{}", OVER_A_SHARE + 1, "x".repeat(OVER_A_SHARE));
+    unfinished.write_all(request.as_bytes()).unwrap();
+    eventually("it is held", || keyway.metric("keyway_buffered_bytes", "") as usize >= OVER_A_SHARE);
+
+    let (body, asked) = ("x".repeat(50_000), Instant::now());
+    let reply = keyway.publish(FAR, "events/k", &body);
+    assert_eq!(reply.problem(), "503 unavailable");
+    assert!(
+        asked.elapsed() >= Duration::from_secs(1) && reply.body.contains("max_buffered_bytes"),
+        "{reply:?}"
+    );
+    assert_eq!(broker.links(), [], "something was sent");
+    assert_eq!(keyway.publish(NEAR, "events/k", &body).status, 200);
+    drop(unfinished);
+    eventually("there is room again", || keyway.publish(FAR, "events/k", &body).status == 200);
+}
+
+/// Opens all the channels that a connection can have. The error is the connection's close.
+fn open_every_channel(client: &mut Amqp) -> Result<(), String> {
+    (2..=2047).try_for_each(|number| {
+        client.send(number, Class::Channel(Channel::Open(channel::Open {})));
+        match client.event() {
+            Event::Method(Class::Channel(Channel::OpenOk(_))) => Ok(()),
+            Event::ConnectionClosed(reason) => Err(reason),
+            other => panic!("unexpected {other:?}"),
+        }
+    })
+}
+
+#[test]
+fn the_connection_with_too_many_channels_gets_506_and_the_others_go_on() {
+    let broker = Scripted::start(131_072, |received| received.ack());
+    let keyway = start(&broker, "15s");
+    let mut earlier = Vec::new();
+    let reason = (0..10).find_map(|_| {
+        let mut client = keyway.client(FAR).confirming();
+        open_every_channel(&mut client).map(|()| earlier.push(client)).err()
+    });
+    let reason = reason.expect("20,000 channels are more than the share");
+    assert!(reason.starts_with("506 RESOURCE_ERROR") && reason.contains("max_buffered_bytes"), "{reason}");
+
+    earlier[0].publish_acked(message("events", "k", ""), 1);
+    let mut other = (2..=50).fold(keyway.client(NEAR), Amqp::with_channel).confirming();
+    other.publish_acked(message("events", "k", ""), 1);
+}
+
+#[test]
+fn headers_of_over_a_mebibyte_get_400() {
+    // Its frames have room for them, so only keyway's own limit can refuse them.
+    let broker = Scripted::start(4 * MIB as u32, |received| received.ack());
+    let keyway = Keyway::start(&rules_before(&broker, ""));
+    let line = |size| {
+        let properties = json!({"headers": {"large": "x".repeat(size)}});
+        json!({"exchange": "events", "routing_key": "k", "payload": "", "properties": properties})
+    };
+    let results = keyway.batch(FAR, &format!("{}\n{}\n{}\n", line(MIB), line(MIB - 100), line(1)));
+    let statuses: Vec<_> = results.iter().map(|result| &result["status"]).collect();
+    assert_eq!(statuses, [400, 200, 200], "{results:?}");
+}
