@@ -10,6 +10,7 @@ mod declare;
 mod dismissal;
 mod end_to_end;
 mod failover;
+mod frugal;
 mod http;
 mod import;
 mod invisible;
