@@ -3,6 +3,9 @@
 
 mod compose;
 mod kubernetes;
+#[path = "../support/memory.rs"]
+pub mod memory;
+mod sidecar_memory;
 mod systemd;
 
 use std::fs;
