@@ -80,3 +80,18 @@ fn of_one_tenants_messages_only_the_culprit_fails() {
     assert_eq!(taken, ["1", "3", "4"]);
     assert_eq!(keyway.publish(ODD, "events/k", "poison").problem(), "504 unknown");
 }
+
+#[test]
+fn a_tenant_is_still_served_after_closing_its_own_link_again_and_again() {
+    let (broker, held) = Scripted::holding();
+    let keyway = start(&broker);
+    let mut odd = keyway.client(ODD).confirming();
+    for tag in 1..=3 {
+        odd.publish([message("events", "k", "poison")]);
+        held.next().close_connection();
+        assert_eq!(odd.confirms(tag..=tag).answers, [(tag, false)].into());
+    }
+    odd.publish([message("events", "k", "harmless")]);
+    held.next().ack();
+    assert_eq!(odd.confirms(4..=4).acked(), [4]);
+}
