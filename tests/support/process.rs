@@ -157,6 +157,11 @@ impl Keyway {
         self.status_bytes("VmHWM:")
     }
 
+    /// The part of resident memory that is the program's code and its libraries.
+    pub fn code_bytes(&self) -> usize {
+        self.status_bytes("RssFile:")
+    }
+
     fn status_bytes(&self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).unwrap();
