@@ -10,6 +10,8 @@ mod ticks;
 pub mod tls;
 mod transport;
 
+#[cfg(test)]
+pub use buffer::empty_pool as empty_buffer_pool;
 pub use handshake::HandshakeError;
 pub use heartbeat::{Beat, Peer};
 pub use linger::Lingering;

@@ -146,6 +146,10 @@ impl Share {
         self.level.used.load(Relaxed)
     }
 
+    pub fn upstream(&self) -> Option<&str> {
+        if let Purpose::Upstream(name) = &self.group.purpose { Some(name) } else { None }
+    }
+
     /// What counts against it: its own bytes, and its group's.
     #[inline]
     pub fn load(&self) -> usize {

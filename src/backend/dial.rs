@@ -36,7 +36,8 @@ pub struct Dial<'a> {
     properties: Box<[u8]>,
     probe_signal: Arc<ProbeSignal>,
     is_probe: bool,
-    has_logged_in: bool,
+    /// The limits of the last node that accepted the login.
+    offer: Option<Tune>,
     /// The refusal of a node that has all the connections that it takes.
     full: Option<Close>,
 }
@@ -85,7 +86,7 @@ impl<'a> Dial<'a> {
             properties,
             probe_signal: backends.probe_signals.of(upstream),
             is_probe: false,
-            has_logged_in: false,
+            offer: None,
             full: None,
         }
     }
@@ -116,12 +117,12 @@ impl<'a> Dial<'a> {
     }
 
     fn leave(&self, pass: Option<Pass>, error: Option<&DialError>) {
-        pass.into_iter().for_each(|pass| self.nodes.backends.gates.leave(pass, error));
+        pass.into_iter().for_each(|pass| self.nodes.backends.gates.leave(pass, error, self.offer.as_ref()));
     }
 
-    /// Whether the broker has lately accepted this login and then refused it the vhost or another connection.
-    pub fn is_turned_away(&self, vhost: &str) -> bool {
-        self.nodes.backends.gates.is_failing(self.gate(Step::Open(vhost)))
+    /// The broker's limits, if it has lately accepted this login and then refused it the vhost or another connection.
+    pub fn offer_before_refusal(&self, vhost: &str) -> Option<Tune> {
+        self.nodes.backends.gates.offer_before_failure(self.gate(Step::Open(vhost)))
     }
 
     /// On the first node that accepts the login.
@@ -175,11 +176,15 @@ impl<'a> Dial<'a> {
         choose: impl Fn(&Tune) -> Tuning,
         make_room: impl FnOnce() -> bool,
     ) -> Result<Opened, DialError> {
-        let pass = self.enter(Step::Open(vhost)).await?;
+        let mut pass = self.enter(Step::Open(vhost)).await?;
         let mut opened = self.open_on_any(node, &choose).await;
         if matches!(opened, Err(DialError::Full(_))) && make_room() {
             for millis in WAITS_FOR_ROOM {
+                // Through the gate, so that of many who wait for room only one tries at a time.
+                self.leave(pass.take(), opened.as_ref().err());
                 tokio::time::sleep(Duration::from_millis(millis)).await;
+                let Ok(next) = self.enter(Step::Open(vhost)).await else { continue };
+                pass = next;
                 self.nodes.start_over();
                 opened = self.open_on_any(None, &choose).await;
                 if !matches!(opened, Err(DialError::Full(_))) {
@@ -189,7 +194,7 @@ impl<'a> Dial<'a> {
         }
         let is_shared = |error: &&DialError| {
             matches!(error, DialError::Full(_))
-                || (matches!(error, DialError::Refused(_)) && self.has_logged_in)
+                || (matches!(error, DialError::Refused(_)) && self.offer.is_some())
         };
         self.leave(pass, opened.as_ref().err().filter(is_shared));
         opened
@@ -201,9 +206,9 @@ impl<'a> Dial<'a> {
         choose: &impl Fn(&Tune) -> Tuning,
     ) -> Result<Opened, DialError> {
         let mut node = if let Some(node) = first { node } else { self.log_in().await? };
-        self.has_logged_in = true;
         loop {
             let (endpoint, offer, logged_in) = (node.endpoint().clone(), node.offer.clone(), node.since);
+            self.offer = Some(offer.clone());
             match node.open(&choose(&offer)).await {
                 Ok(socket) => {
                     self.nodes.blame_those_passed_over();

@@ -8,6 +8,7 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
+use amq_protocol::protocol::connection::Tune;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -44,8 +45,14 @@ pub enum DialError {
 #[derive(Default)]
 pub struct Gates {
     hasher: RandomState,
-    /// Each with when it was last asked for.
-    by_key: Mutex<HashMap<u64, (Instant, Arc<Gate>)>>,
+    by_key: Mutex<HashMap<u64, Entry>>,
+}
+
+struct Entry {
+    asked: Instant,
+    gate: Arc<Gate>,
+    /// The broker's limits, if it named them before the step failed.
+    offer: Option<Tune>,
 }
 
 /// It holds `None` once the step has worked again.
@@ -65,21 +72,24 @@ pub struct Pass {
 }
 
 impl Gates {
-    pub fn is_failing(&self, key: impl Hash) -> bool {
-        self.get(self.hasher.hash_one(key)).is_some()
+    /// `None` unless the step is failing.
+    pub fn offer_before_failure(&self, key: impl Hash) -> Option<Tune> {
+        self.get(self.hasher.hash_one(key), |entry| entry.offer.clone())?
     }
 
-    fn get(&self, key: u64) -> Option<Arc<Gate>> {
+    fn get<T>(&self, key: u64, read: impl FnOnce(&Entry) -> T) -> Option<T> {
         let mut gates = self.by_key.lock();
-        let (asked, gate) = gates.get_mut(&key).filter(|(asked, _)| asked.elapsed() < MEMORY)?;
-        *asked = Instant::now();
-        Some(gate.clone())
+        let entry = gates.get_mut(&key).filter(|entry| entry.asked.elapsed() < MEMORY)?;
+        entry.asked = Instant::now();
+        Some(read(entry))
     }
 
     /// At once, unless the step is failing.
     pub async fn enter(&self, key: impl Hash) -> Result<Pass, DialError> {
         let (key, asked) = (self.hasher.hash_one(key), Instant::now());
-        let Some(gate) = self.get(key) else { return Ok(Pass { key, failing: None }) };
+        let Some(gate) = self.get(key, |entry| entry.gate.clone()) else {
+            return Ok(Pass { key, failing: None });
+        };
         let failing = gate.lock_owned().await;
         match &*failing {
             None => Ok(Pass { key, failing: None }),
@@ -92,7 +102,7 @@ impl Gates {
     }
 
     /// `error` is one that any other caller would get too. With `None`, the gate opens.
-    pub fn leave(&self, Pass { key, failing }: Pass, error: Option<&DialError>) {
+    pub fn leave(&self, Pass { key, failing }: Pass, error: Option<&DialError>, offer: Option<&Tune>) {
         let (now, mut gates) = (Instant::now(), self.by_key.lock());
         let failure = |error: &DialError, mut backoff: ExponentialBackoff| Failing {
             error: error.clone(),
@@ -106,14 +116,16 @@ impl Gates {
             }
             (Some(mut failing), None) => (*failing, _) = (None, gates.remove(&key)),
             (None, Some(error)) => {
-                gates.retain(|_, (asked, _)| now - *asked < MEMORY);
+                gates.retain(|_, entry| now - entry.asked < MEMORY);
                 if gates.len() < MOST_GATES {
-                    gates
-                        .entry(key)
-                        .or_insert_with(|| (now, Gate::new(Some(failure(error, BACKOFF.build()))).into()));
+                    let gate = Gate::new(Some(failure(error, BACKOFF.build()))).into();
+                    gates.entry(key).or_insert(Entry { asked: now, gate, offer: None });
                 }
             }
             (None, None) => {}
+        }
+        if let (Some(entry), Some(offer)) = (gates.get_mut(&key), offer) {
+            entry.offer = Some(offer.clone());
         }
     }
 }
@@ -134,7 +146,7 @@ mod tests {
             let pass = gates.enter("key").await?;
             tries.set(tries.get() + 1);
             let error = (Instant::now() < healed).then(|| DialError::Unreachable("down".into()));
-            gates.leave(pass, error.as_ref());
+            gates.leave(pass, error.as_ref(), None);
             error.map_or(Ok(()), Err)
         };
         let client = async |_| {
@@ -146,6 +158,6 @@ mod tests {
             dial().await.unwrap();
         };
         join_all((0..500).map(client)).await;
-        assert!(!gates.is_failing("key"));
+        assert!(gates.by_key.lock().is_empty());
     }
 }

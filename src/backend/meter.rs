@@ -1,7 +1,8 @@
 //! Dividing the threads' time between tenants, however many connections each has.
 //!
 //! Once a tenant has worked for a slice of time, its connections queue up, and the first lets every other task run before
-//! it starts the next slice. Nothing waits on a timer, so a tenant that is alone keeps all of its speed.
+//! it starts the next slice. That needs no timer, so a tenant that is alone keeps all of its speed. Only after a step
+//! that took many slices does it rest, since the others may need several turns to answer one client.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -14,11 +15,16 @@ use tokio::time::Instant;
 use tokio_util::sync::ReusableBoxFuture;
 
 const SLICE: Duration = Duration::from_millis(2);
+const LONG_STEP: Duration = Duration::from_millis(12);
+/// A step can look far longer than it was, if the process was stopped meanwhile.
+const LONGEST_REST: Duration = Duration::from_millis(250);
 
 /// One tenant's.
 #[derive(Default)]
 pub struct Meter {
     spent_nanos: AtomicU64,
+    /// 0 unless one was long.
+    longest_step_nanos: AtomicU64,
     queue: tokio::sync::Mutex<()>,
 }
 
@@ -38,7 +44,10 @@ impl Meter {
     async fn next_slice(self: Arc<Self>) {
         let _first = self.queue.lock().await;
         if self.is_spent() {
-            tokio::task::yield_now().await;
+            match Duration::from_nanos(self.longest_step_nanos.swap(0, Relaxed)) {
+                Duration::ZERO => tokio::task::yield_now().await,
+                step => tokio::time::sleep(step.min(LONGEST_REST)).await,
+            }
             self.spent_nanos.store(0, Relaxed);
         }
     }
@@ -56,6 +65,9 @@ impl Metered {
 
     pub fn add(&self, spent: Duration) {
         self.meter.spent_nanos.fetch_add(spent.as_nanos() as u64, Relaxed);
+        if spent >= LONG_STEP {
+            self.meter.longest_step_nanos.fetch_max(spent.as_nanos() as u64, Relaxed);
+        }
     }
 
     /// From now on [`Metered::poll_queue`] must be called at each wake-up, or the tenant's other tasks would wait too.
@@ -105,6 +117,16 @@ mod tests {
     use std::sync::atomic::AtomicUsize;
 
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_tenant_rests_only_after_a_long_step() {
+        for (step, rest) in [(3, 0), (40, 40), (9000, 250)] {
+            let (metered, started) = (Metered::new(Arc::default()), Instant::now());
+            metered.add(Duration::from_millis(step));
+            metered.run(async {}).await;
+            assert_eq!(started.elapsed(), Duration::from_millis(rest));
+        }
+    }
 
     #[tokio::test]
     async fn a_tenant_with_many_busy_tasks_works_for_one_slice_between_another_tasks_turns() {

@@ -7,12 +7,14 @@ pub mod batch;
 mod body;
 mod credentials;
 mod draft;
+pub mod long_json;
 mod management;
 mod options;
 mod problem;
 mod send;
 pub mod server;
 mod single;
+mod stream_charge;
 mod upload;
 
 use std::net::{IpAddr, SocketAddr};

@@ -33,7 +33,7 @@ fn read_lines<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<Result<Vec<u8>,
     let (mut reader, mut lines) = (Lines::default(), Vec::new());
     let mut feed = |reader: &mut Lines, mut piece: &[u8]| {
         while !piece.is_empty() {
-            piece = &piece[reader.feed(piece, LINE_LIMIT, |line| lines.push(line.map(<[u8]>::to_vec)))..];
+            lines.extend(reader.feed(&mut piece, LINE_LIMIT).map(|line| line.map(Vec::from)));
             assert!(reader.held_bytes() <= LINE_LIMIT);
         }
     };
@@ -45,7 +45,7 @@ fn read_lines<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<Result<Vec<u8>,
 }
 
 fn check_line(line: &[u8]) -> bool {
-    let message = match parse_line(line) {
+    let message = match parse_line(line, None) {
         Ok(message) => message,
         Err(problem) => {
             assert_eq!(problem.kind.status_and_code().0, 400);

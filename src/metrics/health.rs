@@ -29,6 +29,7 @@ pub struct Health {
     pub(super) distinct_keys: GaugeVec,
     connections: IntGaugeVec,
     upstream_up: IntGaugeVec,
+    down: Mutex<HashSet<String>>,
     upstream_blocked: IntGaugeVec,
     upstreams: Mutex<BTreeMap<String, Arc<UpstreamMetrics>>>,
     /// Of those in the rules, so that their series stay although nothing uses them.
@@ -131,6 +132,7 @@ impl Health {
                 "Connections that the broker has blocked.",
                 &["upstream"],
             ),
+            down: Mutex::default(),
             upstreams: Mutex::default(),
             current_upstreams: Mutex::default(),
             confirm_seconds: register(
@@ -201,6 +203,13 @@ impl Health {
             Some(up) => self.upstream_up.with_label_values(&[name]).set(up.into()),
             None => drop(self.upstream_up.remove_label_values(&[name])),
         }
+        let mut down = self.down.lock();
+        let _changed = if up == Some(false) { down.insert(name.into()) } else { down.remove(name) };
+    }
+
+    pub fn is_down_or_blocked(&self, upstream: &str) -> bool {
+        let is_down = self.down.lock().contains(upstream);
+        is_down || self.upstreams.lock().get(upstream).is_some_and(|metrics| metrics.blocked.get() > 0)
     }
 
     pub fn upstream(&self, name: &str) -> Arc<UpstreamMetrics> {

@@ -76,6 +76,11 @@ impl Buffer {
     }
 }
 
+#[cfg(test)]
+pub fn empty_pool() {
+    POOL.take();
+}
+
 fn give_back(mut bytes: Vec<u8>) {
     bytes.clear();
     POOL.with_borrow_mut(|pool| {

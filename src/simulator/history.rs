@@ -138,6 +138,8 @@ pub struct Publish {
     /// The position of its first byte, and of its end once it is all written.
     pub start: usize,
     pub end: Option<usize>,
+    /// When an AMQP client wrote its last frame.
+    pub ended_at: Millis,
     /// Whether its frames were written apart.
     pub is_withheld: bool,
     pub answer: Option<(Millis, Answer)>,
@@ -290,6 +292,7 @@ impl History {
             started_at: now,
             start,
             end: None,
+            ended_at: NEVER,
             is_withheld: false,
             answer: None,
             returned: None,

@@ -9,7 +9,6 @@ use super::rules::{DRAIN_TIMEOUT, RATE, Tenant};
 use super::scenario::{Action, Death, Scenario};
 use super::trace::{self, Detail, note};
 use super::world::World;
-use crate::net::Socket;
 
 /// Long enough to see that a dead client or a withdrawn right has outlived its second.
 const OBSERVATION: Millis = 1400;
@@ -22,9 +21,6 @@ const BEFORE_IDLING: Millis = 4000;
 /// More than twice the time between a link's login checks.
 const IDLING: Millis = 25_000;
 
-/// At least as many as keyway keeps on a thread.
-const MOST_POOLED_BUFFERS: usize = 16;
-
 pub struct Outcome {
     pub violations: Vec<Violation>,
     pub reached: BTreeSet<&'static str>,
@@ -32,7 +28,8 @@ pub struct Outcome {
 }
 
 pub fn run(scenario: Scenario, detail: Detail) -> Outcome {
-    empty_buffer_pool();
+    // A pooled buffer may have grown in an earlier run, and keyway charges a buffer by its capacity.
+    crate::net::empty_buffer_pool();
     let (history, trace, panics) = trace::record(detail, || {
         let mut history = clock::start().block_on(play(scenario));
         let broken = promises::check(&history);
@@ -43,13 +40,6 @@ pub fn run(scenario: Scenario, detail: Detail) -> Outcome {
     let (violations, reached) = history.unwrap_or_default();
     let panics = panics.into_iter().map(|text| Violation { promise: Promise::NoPanic, text });
     Outcome { violations: panics.chain(violations).collect(), reached, trace }
-}
-
-/// A pooled buffer may have grown in an earlier run, and keyway charges a buffer by its capacity.
-fn empty_buffer_pool() {
-    // The type is private to `net`, so it is named by a socket's field.
-    let new_buffer = || None.map(|socket: Socket| socket.output).unwrap_or_default();
-    (0..MOST_POOLED_BUFFERS).for_each(|_| _ = new_buffer().tail());
 }
 
 async fn play(Scenario { setup, steps }: Scenario) -> History {

@@ -3,6 +3,8 @@
 mod encode;
 mod object;
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::GeneralPurpose;
 use base64::engine::general_purpose::PAD;
@@ -21,11 +23,15 @@ pub fn line_content(line: &[u8]) -> Option<&[u8]> {
 }
 
 /// As RabbitMQ does, it skips white space, and ignores the unused bits of the last character.
-pub fn decode_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
+pub fn decode_base64(text: Cow<'_, [u8]>) -> Result<Vec<u8>, base64::DecodeError> {
     const ENGINE: GeneralPurpose =
         GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
-    // Most payloads have no white space, and are not copied.
-    ENGINE.decode(text).or_else(|_| ENGINE.decode(text.replace([' ', '\t', '\r', '\n'], "")))
+    // Most payloads have no white space.
+    ENGINE.decode(&text).or_else(|_| {
+        let mut text = text.into_owned();
+        text.retain(|byte| !b" \t\r\n".contains(byte));
+        ENGINE.decode(text)
+    })
 }
 
 /// The table in `properties` must have passed [`Table::validate`], which bounds the recursion.

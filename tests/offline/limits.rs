@@ -206,7 +206,7 @@ fn a_message_that_stops_arriving_is_refused_and_gives_its_budget_back() {
 
 #[test]
 fn unfinished_messages_on_one_connection_may_take_three_fifths_of_the_buffer() {
-    let keyway = before_a_broker(131_072, "max_buffered_bytes = 1_000_000, publish_timeout = '60s'");
+    let keyway = before_a_broker(131_072, "max_buffered_bytes = 1_250_000, publish_timeout = '60s'");
     let mut client = (2..=12).fold(keyway.client(FAR), Amqp::with_channel);
     for number in (1..=12).rev() {
         let frames = message("events", "k", "x".repeat(66_000)).frames(number, 4096);
@@ -214,7 +214,7 @@ fn unfinished_messages_on_one_connection_may_take_three_fifths_of_the_buffer() {
     }
     assert_refused(&mut client, "exceed max_buffered_bytes");
     eventually("the rest is held", || {
-        (500_000..750_000).contains(&keyway.metric("keyway_buffered_bytes", ""))
+        (700_000..800_000).contains(&keyway.metric("keyway_buffered_bytes", ""))
     });
 }
 

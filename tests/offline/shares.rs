@@ -12,6 +12,7 @@ use crate::support::eventually;
 use crate::support::memory::MIB;
 use crate::support::process::Keyway;
 use crate::support::scripted::Scripted;
+use crate::support::tunnel::{Tunnel, Weather};
 use crate::{FAR, NEAR, rules_before};
 
 const BUDGET: usize = 4 * MIB;
@@ -70,6 +71,51 @@ fn a_request_that_finds_no_room_gets_503_after_publish_timeout() {
     assert_eq!(keyway.publish(NEAR, "events/k", &body).status, 200);
     drop(unfinished);
     eventually("there is room again", || keyway.publish(FAR, "events/k", &body).status == 200);
+}
+
+#[test]
+fn a_body_past_its_share_does_not_wait_for_an_upstream_that_is_down() {
+    let broker = Scripted::start(131_072, |received| received.ack());
+    let tunnel = Tunnel::to(broker.address);
+    tunnel.set(Weather::Down);
+    let rules = rules_before(&broker, &format!("max_buffered_bytes = {BUDGET}, publish_timeout = '600s'"));
+    let keyway = Keyway::start(&rules.replace(&broker.address.to_string(), &tunnel.address.to_string()));
+    let (body, mut client) = ("x".repeat(OVER_A_SHARE), keyway.client(FAR));
+    client.publish([message("events", "k", &body)]);
+    eventually("it is held", || keyway.metric("keyway_buffered_bytes", "") as usize >= OVER_A_SHARE);
+    let reply = keyway.publish(FAR, "events/k", &body);
+    assert!(reply.status == 503 && reply.body.contains("down or blocked"), "{reply:?}");
+}
+
+#[test]
+fn long_json_takes_little_more_memory_than_its_text() {
+    let (broker, held) = Scripted::holding();
+    let keyway = &Keyway::start(&rules_before(&broker, ""));
+    let post = |path: &str, text: &str| {
+        keyway.post(keyway.http, path, &[("Authorization", "Bearer f")], text.as_bytes())
+    };
+    let line = |properties: &str, payload: &str| {
+        let fixed = r#""exchange":"events","routing_key":"k","payload_encoding":"string""#;
+        format!(r#"{{{fixed},"properties":{properties},"payload":{payload}}}"#)
+    };
+    let (baseline, payload) = (keyway.peak_resident_bytes(), "é\"xxxx\n".repeat(MIB / 2));
+    let string = json!("\x7f".repeat(16 * MIB)).to_string();
+    let numbers = format!(r#"{{"priority":[{}0]}}"#, "0,".repeat(8 * MIB));
+    for path in ["/v1/batch", "/api/exchanges/%2F/events/publish"] {
+        for bad in [&string, &line(&string, "\"\""), &line(&numbers, "\"\"")] {
+            let reply = post(path, bad);
+            assert!(reply.body.contains("longer than 1 MiB"), "{reply:?}");
+        }
+        thread::scope(|scope| {
+            let reply = scope.spawn(|| post(path, &line("{}", &json!(payload).to_string())));
+            let received = held.next();
+            assert!(received.message.text() == payload);
+            received.ack();
+            assert_eq!(reply.join().unwrap().json()["routed"], true);
+        });
+    }
+    let grown = (keyway.peak_resident_bytes() - baseline) / MIB;
+    assert!(grown < 80, "{grown} MiB");
 }
 
 /// Opens all the channels that a connection can have. The error is the connection's close.

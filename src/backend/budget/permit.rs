@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::levels::Height;
-use super::{Purpose, Share};
+use super::levels::{Height, Levels};
+use super::{MESSAGE_OVERHEAD, Purpose, Share};
 
 // Places in `Share::all_levels`.
 const TENANT: usize = 1;
@@ -83,6 +83,12 @@ impl Permit {
     #[cold]
     fn may_exceed_share(&mut self, more: usize, claim: Claim) -> bool {
         let levels = self.share.levels();
+        // A newcomer's message comes in pieces, and the first must not use up its room.
+        let is_alone = claim != Claim::Optional && levels.share == self.bytes;
+        let body = (self.bytes + more).saturating_sub(2 * MESSAGE_OVERHEAD);
+        if is_alone && (Levels { share: 0, ..levels }).fits_as_newcomer(body) {
+            return true;
+        }
         if claim == Claim::Optional || (claim == Claim::Overdraft && levels.fits_as_overdraft(more)) {
             return claim == Claim::Overdraft;
         }

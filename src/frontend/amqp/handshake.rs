@@ -50,15 +50,14 @@ pub async fn greet(
     };
     let mut dial = Dial::new(&upstream, &app.backends, &login, client_properties, principal.is_remote());
 
+    // keyway has checked such a client itself, so a broker that refuses it need not be asked before the vhost is known.
+    let before_refusal = || {
+        let vhost = principal.borrows_logins().then(|| principal.vhost_on(principal.caller.home))?;
+        dial.offer_before_refusal(vhost)
+    };
     // The vhost comes last, so whether a warm connection fits is known only after the limits are agreed.
-    let (offer, dialed) = match pool.offer(&pool_key) {
+    let (offer, dialed) = match pool.offer(&pool_key).or_else(before_refusal) {
         Some(offer) => (offer, Ok(None)),
-        // keyway has checked this client itself, so the broker need not be asked before the vhost is known.
-        None if principal.borrows_logins()
-            && dial.is_turned_away(principal.vhost_on(principal.caller.home)) =>
-        {
-            (handshake::usual_offer(), Ok(None))
-        }
         None => match dial.log_in().await.map_err(|error| close_for(&principal, error)) {
             Ok(node) => (node.offer.clone(), Ok(Some(node))),
             Err(close) if close.is(Code::ACCESS_REFUSED) => return Err(HandshakeError::Refused(close)),

@@ -10,14 +10,11 @@ use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{HeaderMap, Version};
 
-use super::server::STREAM_WINDOW;
+use super::stream_charge::StreamCharge;
 use super::{Connection, Credentials, Problem};
 use crate::auth::Principal;
-use crate::backend::{Claim, Permit, Purpose, Share};
+use crate::backend::Purpose;
 use crate::frontend::link_cache::LinkCache;
-
-/// For an HTTP/2 request's task and stream, and a small body.
-const REQUEST_OVERHEAD: usize = 6 << 10;
 
 /// The last caller on a connection. The next is nearly always the same.
 #[derive(Default)]
@@ -35,28 +32,28 @@ pub struct Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
-    /// A connection can have hundreds of HTTP/2 requests at once, so each holds a permit for as long as it lasts.
     pub(super) async fn of(
         connection: &Connection,
         head: &'a Parts,
         body: &Incoming,
         vhost: &'a Option<String>,
-    ) -> Result<(Self, Option<Permit>), Problem> {
+    ) -> Result<(Self, StreamCharge), Problem> {
         let (headers, budget) = (&head.headers, &connection.app.budget);
         let mut login = pin!(authenticate(connection, headers, vhost));
         if head.version != Version::HTTP_2 {
-            return Ok((Self { principal: login.await?, headers, vhost }, None));
+            return Ok((Self { principal: login.await?, headers, vhost }, StreamCharge::default()));
         }
         let principal = match poll_immediate(&mut login).await {
             Some(principal) => principal?,
             None => {
                 // Anyone can claim a tenant's name, so until the login holds this is charged to none.
-                let _unverified = charge(head, body, budget.share(Purpose::State, ""))?;
+                let mut unverified = StreamCharge::new(head, budget.share(Purpose::State, ""))?;
+                unverified.cover_body(body.size_hint().upper().map_or(usize::MAX, |size| size as usize))?;
                 login.await?
             }
         };
-        let permit = charge(head, body, principal.state_share(budget).clone())?;
-        Ok((Self { principal, headers, vhost }, Some(permit)))
+        let charge = StreamCharge::new(head, principal.state_share(budget).clone())?;
+        Ok((Self { principal, headers, vhost }, charge))
     }
 
     /// Moves to the rules that have come since it was authenticated.
@@ -66,20 +63,6 @@ impl<'a> Caller<'a> {
             self.principal = Box::pin(authenticate(connection, self.headers, self.vhost)).await?;
         }
         Ok(())
-    }
-}
-
-/// A request cannot wait for this room, since it would hold as much while it waited.
-fn charge(head: &Parts, body: &Incoming, share: Arc<Share>) -> Result<Permit, Problem> {
-    let fields = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 128);
-    let unread = body.size_hint().upper().unwrap_or(u64::MAX).min(STREAM_WINDOW.into()) as usize;
-    let (path, mut permit) =
-        (head.uri.path_and_query().map_or(0, |it| it.as_str().len()), Permit::new(share));
-    match permit.try_grow(REQUEST_OVERHEAD + path + fields.sum::<usize>() + unread, Claim::Optional) {
-        true => Ok(permit),
-        false => {
-            Err(Problem::unavailable("the open HTTP/2 requests exceed their share of max_buffered_bytes"))
-        }
     }
 }
 

@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use super::authentication::Caller;
+use super::long_json::{self, Json};
 use super::options::Options;
 use super::send::{Outgoing, send};
 use super::server::respond_with;
@@ -38,7 +39,9 @@ pub(super) async fn publish(
     mut body: Incoming,
 ) -> Result<hyper::Response<ResultLines>, Problem> {
     let (Options { mandatory, vhost }, app) = (Options::parse(head.uri.query())?, connection.app.clone());
-    let (Caller { principal, .. }, request_charge) = Caller::of(&connection, &head, &body, &vhost).await?;
+    let (Caller { principal, .. }, mut request_charge) =
+        Caller::of(&connection, &head, &body, &vhost).await?;
+    request_charge.cover_body(usize::MAX)?;
     let (mut charge, mut start) =
         (Permit::new(principal.state_share(&app.budget).clone()), Upload::default());
     while !charge.try_grow(OVERHEAD, Claim::Optional) {
@@ -127,13 +130,14 @@ impl BatchReader<'_> {
                     .await?;
             }
             self.caller.renew(connection).await?;
-            let mut whole = None;
-            let used =
-                self.lines.feed(piece, limit, |line| whole = Some(outgoing_of(line, limit, self.mandatory)));
-            let Some(whole) = whole else { return self.check_progress() };
+            let Some(line) = self.lines.feed(&mut piece, limit) else { return self.check_progress() };
             let upload = std::mem::take(&mut self.upload);
-            (piece, self.checkpoint) = (&piece[used..], None);
-            match whole.transpose() {
+            self.checkpoint = None;
+            let json = match line {
+                Ok(line) => long_json::split(line).await,
+                Err(TooLong) => Err(Problem::too_long(limit)),
+            };
+            match json.and_then(|json| outgoing_of(json, self.mandatory)).transpose() {
                 None => {}
                 Some(Ok(outgoing)) => {
                     let sent =
@@ -167,12 +171,11 @@ impl BatchReader<'_> {
 /// `None` for a blank line.
 #[inline]
 fn outgoing_of(
-    line: Result<&[u8], TooLong>,
-    limit: usize,
+    Json { text, payload }: Json<'_>,
     mandatory: Option<bool>,
 ) -> Result<Option<Outgoing>, Problem> {
-    let Some(line) = line_content(line.map_err(|TooLong| Problem::too_long(limit))?) else { return Ok(None) };
-    let Parsed { exchange, key, draft, body } = parse_line(line)?;
+    let Some(line) = line_content(&text) else { return Ok(None) };
+    let Parsed { exchange, key, draft, body } = parse_line(line, payload)?;
     let (to, size) = (Address { exchange: exchange.0.as_bytes(), key: key.0.as_bytes() }, body.len() as u64);
     Ok(Some(Outgoing::new(to, &draft, body, size, mandatory)))
 }

@@ -8,7 +8,8 @@ use hyper::body::{Body, Incoming};
 use tokio::time::{Instant, sleep_until};
 
 use super::problem::{Kind, Problem};
-use super::upload::Upload;
+use super::stream_charge::StreamCharge;
+use super::upload::{UNCHARGED, Upload};
 use crate::auth::Principal;
 use crate::state::AppState;
 
@@ -48,6 +49,7 @@ pub async fn next_piece(body: &mut Incoming, app: &AppState) -> Result<Option<By
 pub async fn read_whole(
     mut body: Incoming,
     limit: usize,
+    charge: &mut StreamCharge,
     principal: &Principal,
     app: &AppState,
 ) -> Result<WholeBody, Problem> {
@@ -64,9 +66,13 @@ pub async fn read_whole(
         let Some(piece) = piece else { break };
         size = size.max((bytes.len() + piece.len()) as u64);
         if size <= limit as u64 {
+            // A longer body may have to wait for room, with the rest of it unread.
+            let held = bytes.len() + piece.len();
+            charge.cover_body(if held > UNCHARGED { most } else { held })?;
             upload.reserve(&mut bytes, piece.len(), most, principal, app).await?;
             bytes.extend_from_slice(&piece);
         }
     }
+    charge.cover_body(bytes.len().min(UNCHARGED))?;
     Ok(WholeBody { size, bytes, upload })
 }

@@ -103,12 +103,37 @@ impl<'de: 'a, 'a> Visitor<'de> for Draft<'a> {
                     continue;
                 }
                 Some(property) if property.integer_width().is_some() => {
-                    self.set_integer(property, members.next_value::<serde_json::Value>()?.as_u64())
+                    self.set_integer(property, members.next_value().ok().map(|Unsigned(number)| number))
                 }
                 Some(property) => self.set_text(property, members.next_value::<Text<'de>>()?.into_bytes()),
             };
             set.map_err(|problem| Error::custom(format!("property `{name}` {problem}")))?;
         }
         Ok(self)
+    }
+}
+
+/// Any other value is an error, and costs nothing however large it is.
+struct Unsigned(u64);
+
+impl<'de> Deserialize<'de> for Unsigned {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(0))
+    }
+}
+
+impl Visitor<'_> for Unsigned {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a number")
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Self, E> {
+        Ok(Self(number))
+    }
+
+    fn visit_str<E: Error>(self, _: &str) -> Result<Self, E> {
+        Err(E::custom("a string"))
     }
 }

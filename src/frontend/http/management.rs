@@ -17,7 +17,7 @@ use super::draft::Draft;
 use super::problem::{Kind, shortened};
 use super::send::{Outgoing, send};
 use super::server::{Response, respond};
-use super::{Connection, Problem};
+use super::{Connection, Problem, long_json};
 use crate::backend::CloseKind;
 use crate::policy::Reason;
 use crate::wire::address::Address;
@@ -104,18 +104,17 @@ async fn try_publish(
     body: Incoming,
 ) -> Result<bool, Rejection> {
     let vhost = Some(percent_decode_str(vhost).decode_utf8_lossy().into_owned());
-    let (mut caller, _charge) = Caller::of(connection, head, &body, &vhost).await?;
+    let (mut caller, mut charge) = Caller::of(connection, head, &body, &vhost).await?;
     let limit = body::json_limit(caller.principal.snapshot.limits.max_http_body());
     let WholeBody { size, bytes, upload } =
-        body::read_whole(body, limit, &caller.principal, &connection.app).await?;
+        body::read_whole(body, limit, &mut charge, &caller.principal, &connection.app).await?;
     if size > limit as u64 {
         return Err(Problem::too_long(limit).into());
     }
     caller.renew(connection).await?;
 
     let parse = async move {
-        let mut request = Request::parse(&bytes)?;
-        drop(bytes);
+        let mut request = Request::parse(long_json::split(bytes.into()).await?)?;
         let key = request.routing_key.take();
         let key = key.as_str().ok_or_else(|| bad("routing_key_not_string"))?;
         let body = request.take_body()?;

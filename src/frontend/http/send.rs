@@ -17,7 +17,7 @@ use crate::backend::link::{Confirm, PublishId, Reply};
 use crate::key::{KeyBuf, text};
 use crate::metrics::Metrics;
 use crate::pipeline::{
-    Admitted, Merge, Outcome, Plan, Request, Room, Route, Stop, Urgency, Via, WorkerScratch,
+    Admitted, Merge, Outcome, Pause, Plan, Request, Room, Route, Stop, Urgency, Via, WorkerScratch,
 };
 use crate::wire::MAX_SHORT_STRING;
 use crate::wire::address::{Address, Addresses};
@@ -81,9 +81,17 @@ pub(super) async fn send(
     mut upload: Upload,
 ) -> Result<Sent, Problem> {
     loop {
-        upload.cover(outgoing.held(), &caller.principal, &connection.app);
+        let may_wait = upload.cover(outgoing.held(), &caller.principal, &connection.app);
         match try_send(connection, &caller.principal, &mut outgoing, &mut upload).map_err(|stop| *stop) {
             Ok(sent) => return Ok(sent),
+            Err(Stop::Pause(Pause::ForRoom { share, .. }))
+                if upload.is_in_the_way(&share, &connection.app) =>
+            {
+                return Err(Problem::unavailable(
+                    "the upstream is down or blocked, and this tenant's share of max_buffered_bytes is in use",
+                ));
+            }
+            Err(Stop::Pause(_)) if !may_wait => return Err(Problem::buffer_full()),
             Err(Stop::Pause(pause)) => {
                 Box::pin(upload.wait(pause.wait(), &caller.principal, &connection.app)).await?
             }

@@ -29,7 +29,7 @@ const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
 /// How much of an HTTP/2 request's body can wait unread.
-pub const STREAM_WINDOW: u32 = 128 << 10;
+pub const STREAM_WINDOW: u32 = 64 << 10;
 const STREAM_SEND_BYTES: usize = 16 << 10;
 
 pub type Whole = Full<Bytes>;

@@ -26,14 +26,14 @@ pub async fn publish(
     body: Incoming,
 ) -> Result<Response, Problem> {
     let Options { mandatory, vhost } = Options::parse(head.uri.query())?;
-    let (mut caller, _charge) = Caller::of(connection, head, &body, &vhost).await?;
+    let (mut caller, mut charge) = Caller::of(connection, head, &body, &vhost).await?;
     let (exchange, key) = target.split_once('/').unwrap_or((target, ""));
     if exchange.is_empty() {
         return Err(Problem::bad_request("name an exchange, or `amq.default`"));
     }
     let limit = caller.principal.snapshot.limits.max_http_body();
     let WholeBody { size, bytes, upload } =
-        read_whole(body, limit, &caller.principal, &connection.app).await?;
+        read_whole(body, limit, &mut charge, &caller.principal, &connection.app).await?;
     // With rules that raised the limit meanwhile, a body that was cut short would pass.
     if size <= limit as u64 {
         caller.renew(connection).await?;

@@ -6,11 +6,11 @@ use tokio::time::Instant;
 
 use super::problem::Problem;
 use crate::auth::Principal;
-use crate::backend::{Claim, Permit};
+use crate::backend::{Claim, Permit, Share};
 use crate::state::AppState;
 
 /// So much is covered by the request itself, so a small message never waits for other uploads.
-const UNCHARGED: usize = 16 << 10;
+pub const UNCHARGED: usize = 16 << 10;
 
 #[derive(Default)]
 pub struct Upload {
@@ -42,13 +42,24 @@ impl Upload {
         Ok(())
     }
 
-    /// For a message that is held already, whether or not there is room.
-    pub fn cover(&mut self, bytes: usize, principal: &Principal, app: &AppState) {
-        if bytes > UNCHARGED || self.permit.is_some() {
-            self.permit
-                .get_or_insert_with(|| Permit::new(principal.clients_share(&app.budget).clone()))
-                .resize(bytes);
+    /// For a message that is held already, whether or not there is room. False if it has outgrown its request's text
+    /// by more than there is room for, and so must not wait.
+    pub fn cover(&mut self, bytes: usize, principal: &Principal, app: &AppState) -> bool {
+        if bytes <= UNCHARGED && self.permit.is_none() {
+            return true;
         }
+        let permit =
+            self.permit.get_or_insert_with(|| Permit::new(principal.clients_share(&app.budget).clone()));
+        let more = bytes.saturating_sub(permit.bytes());
+        let may_wait = more <= 2 * UNCHARGED || permit.try_grow(more, Claim::Usual);
+        permit.resize(bytes);
+        may_wait
+    }
+
+    /// Whether other bodies would wait behind this one for as long as its `destination` is sick.
+    pub fn is_in_the_way(&self, destination: &Share, app: &AppState) -> bool {
+        self.permit.as_ref().is_some_and(|permit| permit.has_turn() || !permit.share().fits(0))
+            && destination.upstream().is_some_and(|name| app.metrics.health.is_down_or_blocked(name))
     }
 
     /// One wait for room. All of a message's together may take `publish_timeout`.

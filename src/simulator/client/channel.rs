@@ -117,6 +117,7 @@ impl Channel {
         }
         if frames.is_empty() {
             cx.history.publishes[*id].end = Some(position);
+            cx.history.publishes[*id].ended_at = cx.now;
             self.unfinished = None;
         }
     }

@@ -74,8 +74,10 @@ fn connection_errors(history: &History, index: usize, time: Millis) -> Vec<u16> 
         causes::home_has_fault(history, index, time, |fault| matches!(fault, Fault::ConnectionLimit(_)));
     let is_revoked =
         client.password == PASSWORDS[0] && history.password_revoked_at.is_some_and(|it| it <= time);
-    let has_half_message =
-        history.publishes.iter().any(|it| it.end.is_none() && history.channels[it.channel].client == index);
+    let has_half_message = history
+        .publishes
+        .iter()
+        .any(|it| it.ended_at >= client.closed_at && history.channels[it.channel].client == index);
     let has_left = client.closed_at <= time || client.death.is_some();
     let causes = [
         (320, causes::dismissed_at(history, client) <= time),

@@ -31,6 +31,11 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Object<V> {
         self.visit_map(MapDeserializer::new(std::iter::empty::<((), ())>()))
     }
 
+    /// serde's own error would quote all of it.
+    fn visit_str<E: Error>(self, _: &str) -> Result<V::Value, E> {
+        Err(Error::invalid_type(Unexpected::Other("string"), &self))
+    }
+
     fn visit_seq<A: SeqAccess<'de>>(self, mut elements: A) -> Result<V::Value, A::Error> {
         match elements.next_element()? {
             None => self.visit_unit(),

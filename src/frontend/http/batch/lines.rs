@@ -1,5 +1,7 @@
 //! Cutting a stream into lines of bounded length.
 
+use std::borrow::Cow;
+
 /// Holds the start of a line whose end has not come.
 #[derive(Default)]
 pub struct Lines {
@@ -9,6 +11,8 @@ pub struct Lines {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooLong;
+
+pub type Line<'a> = Result<Cow<'a, [u8]>, TooLong>;
 
 impl Lines {
     pub fn is_mid_line(&self) -> bool {
@@ -30,9 +34,8 @@ impl Lines {
         is_kept.then_some((&mut self.partial, more))
     }
 
-    /// Takes `input` up to its first line break, and hands that line to `handle`. Gives the bytes used.
-    /// A line within one piece of input is not copied.
-    pub fn feed(&mut self, input: &[u8], limit: usize, handle: impl FnOnce(Result<&[u8], TooLong>)) -> usize {
+    /// Takes `input` up to its first line break, and gives that line. A line within one piece of input is not copied.
+    pub fn feed<'a>(&mut self, input: &mut &'a [u8], limit: usize) -> Option<Line<'a>> {
         let end = memchr::memchr(b'\n', input);
         let part = &input[..end.unwrap_or(input.len())];
         self.is_too_long |= self.partial.len() + part.len() > limit;
@@ -41,10 +44,10 @@ impl Lines {
         } else if end.is_none() || !self.partial.is_empty() {
             self.partial.extend_from_slice(part);
         }
-        let Some(end) = end else { return input.len() };
-        let Self { partial, is_too_long } = std::mem::take(self);
-        handle(if is_too_long { Err(TooLong) } else { Ok(if partial.is_empty() { part } else { &partial }) });
-        end + 1
+        *input = &input[end.map_or(input.len(), |end| end + 1)..];
+        let Self { partial, is_too_long } = end.map(|_| std::mem::take(self))?;
+        let line = if partial.is_empty() { part.into() } else { partial.into() };
+        Some(if is_too_long { Err(TooLong) } else { Ok(line) })
     }
 }
 
@@ -62,7 +65,7 @@ mod tests {
             let (mut lines, mut found) = (Lines::default(), Vec::new());
             for mut input in text.as_bytes().chunks(piece) {
                 while !input.is_empty() {
-                    input = &input[lines.feed(input, 4, |line| found.push(line.map(<[u8]>::to_vec)))..];
+                    found.extend(lines.feed(&mut input, 4).map(|line| line.map(Cow::into_owned)));
                     prop_assert!(lines.held_bytes() <= 4);
                 }
             }

@@ -32,8 +32,13 @@ pub struct Parsed<'a> {
     pub body: Vec<u8>,
 }
 
+/// `long_payload` is one that has been taken out of the line.
 #[inline]
-pub fn parse_line(line: &[u8]) -> Result<Parsed<'_>, Problem> {
+pub fn parse_line(line: &[u8], long_payload: Option<String>) -> Result<Parsed<'_>, Problem> {
+    // serde's error would quote all of it.
+    if line.starts_with(b"\"") {
+        return Err(Problem::bad_request("the line is a string, not an object"));
+    }
     let line = str::from_utf8(line).map_err(|_| Problem::bad_request("the line is not UTF-8"))?;
     let line: Line<'_> = serde_json::from_str(line)
         .map_err(|error| Problem::bad_request(error.to_string().replace(" line 1 ", " ")))?;
@@ -41,10 +46,11 @@ pub fn parse_line(line: &[u8]) -> Result<Parsed<'_>, Problem> {
     if let Some(name) = &draft.unknown {
         return Err(Problem::bad_request(format!("there is no property `{name}`")));
     }
+    let payload = long_payload.map_or(line.payload, |payload| Text(payload.into())).into_bytes();
     let body = match line.payload_encoding {
-        Some(Encoding::Base64) => decode_base64(&line.payload.0)
+        Some(Encoding::Base64) => decode_base64(payload)
             .map_err(|error| Problem::bad_request(format!("the payload is not base64: {error}")))?,
-        Some(Encoding::String) | None => line.payload.into_bytes().into_owned(),
+        Some(Encoding::String) | None => payload.into_owned(),
     };
     Ok(Parsed { exchange: line.exchange, key: line.routing_key, draft, body })
 }

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::{Rejection, bad};
+use crate::frontend::http::long_json::Json;
 use crate::frontend::http::problem::shortened;
 use crate::wire::json::{Text, decode_base64, line_content};
 
@@ -22,8 +23,8 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn parse(bytes: &[u8]) -> Result<Self, Rejection> {
-        let text = line_content(bytes).filter(|text| !matches!(*text, b"null" | b"undefined"));
+    pub fn parse(Json { text, payload: long_payload }: Json<'_>) -> Result<Self, Rejection> {
+        let text = line_content(&text).filter(|text| !matches!(*text, b"null" | b"undefined"));
         let Members(members) = serde_json::from_slice(text.unwrap_or(b"{}")).map_err(|_| bad("not_json"))?;
         let [Some(routing_key), Some(properties), Some(payload), Some(payload_encoding)] = members else {
             let missing = REQUIRED.iter().zip(members).filter(|(_, member)| member.is_none());
@@ -34,7 +35,7 @@ impl Request {
         let mut request = Self {
             routing_key: tree("routing_key", routing_key)?,
             properties: tree("properties", properties)?,
-            payload: tree("payload", payload)?,
+            payload: long_payload.map_or_else(|| tree("payload", payload), |text| Ok(text.into()))?,
             payload_encoding: tree("payload_encoding", payload_encoding)?,
         };
         if holds_null(&request.properties["headers"]) {
@@ -54,7 +55,8 @@ impl Request {
         match self.payload_encoding.as_str() {
             Some("string") => Ok(payload.into()),
             Some("base64") => {
-                decode_base64(&payload).map_err(|_| bad(json!(["not_base64", shortened(&payload)])))
+                let start = shortened(&payload);
+                decode_base64(payload.into_bytes().into()).map_err(|_| bad(json!(["not_base64", start])))
             }
             other => Err(bad(json!(["unsupported_encoding", other.map(shortened)]))),
         }
@@ -88,7 +90,7 @@ struct Members<'a>([Option<&'a RawValue>; 4]);
 
 impl<'de> Deserialize<'de> for Members<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
+        deserializer.deserialize_any(Self::default())
     }
 }
 
@@ -97,6 +99,11 @@ impl<'de> Visitor<'de> for Members<'de> {
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object")
+    }
+
+    /// serde's own error would quote all of it.
+    fn visit_str<E: Error>(self, _: &str) -> Result<Self, E> {
+        Err(E::custom("a string"))
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
