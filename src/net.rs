@@ -10,7 +10,7 @@ mod ticks;
 pub mod tls;
 mod transport;
 
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub use buffer::empty_pool as empty_buffer_pool;
 pub use handshake::HandshakeError;
 pub use heartbeat::{Beat, Peer};

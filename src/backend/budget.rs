@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use super::weak_map::WeakMap;
 use levels::{Levels, RESERVE};
 
-pub use permit::{Claim, Permit};
+pub use permit::{Claim, Permit, release_freed_memory_before};
 
 /// Roughly what a message's bookkeeping takes, so that empty messages are bounded too.
 pub const MESSAGE_OVERHEAD: usize = 320;

@@ -76,7 +76,7 @@ impl Buffer {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub fn empty_pool() {
     POOL.take();
 }

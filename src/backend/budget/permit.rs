@@ -172,13 +172,23 @@ impl Permit {
     pub fn try_reserve(&mut self, buffer: &mut Vec<u8>, more: usize, most: usize, claim: Claim) -> bool {
         let (capacity, needed) = (buffer.capacity(), buffer.len() + more);
         if needed > capacity {
-            let wanted = (2 * capacity).min(most).max(needed);
+            // Halves of `most`, so that the last and largest copy is of no more than half.
+            let wanted = (most >> (most / needed).max(1).ilog2()).max(needed);
             if !self.try_grow(wanted - capacity, claim) {
                 return false;
             }
             buffer.reserve_exact(wanted - buffer.len());
+            release_freed_memory_before(wanted);
         }
         true
+    }
+}
+
+/// The allocator keeps freed memory for a while, and large messages free a lot of it. Call before filling a new buffer.
+#[inline]
+pub fn release_freed_memory_before(bytes: usize) {
+    if bytes >= 2 << 20 {
+        mimalloc::collect(true);
     }
 }
 

@@ -12,8 +12,8 @@ use super::draft::Draft;
 use super::problem::{Kind, Problem};
 use super::upload::Upload;
 use crate::auth::Principal;
-use crate::backend::Failure;
 use crate::backend::link::{Confirm, PublishId, Reply};
+use crate::backend::{Failure, release_freed_memory_before};
 use crate::key::{KeyBuf, text};
 use crate::metrics::Metrics;
 use crate::pipeline::{
@@ -132,6 +132,7 @@ fn try_send(
             upload.permit.iter().for_each(|permit| copies.take_over(permit));
             // Only its length is charged from here on.
             if body.capacity() > body.len() + body.len() / 4 + 64 {
+                release_freed_memory_before(body.len());
                 *body = body.to_vec();
             }
             copies.with_body(std::mem::take(body)).1.for_each(PublishId::default(), |route, copy| {
