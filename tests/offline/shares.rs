@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::support::amqp::{Amqp, Channel, Class, Event, channel, message};
+use crate::support::amqp::{Amqp, Channel, Class, Event, channel, encode, message};
 use crate::support::eventually;
 use crate::support::memory::MIB;
 use crate::support::process::Keyway;
@@ -116,6 +116,22 @@ fn long_json_takes_little_more_memory_than_its_text() {
     }
     let grown = (keyway.peak_resident_bytes() - baseline) / MIB;
     assert!(grown < 80, "{grown} MiB");
+}
+
+#[test]
+fn a_large_header_does_not_wait_behind_connections_that_stall_in_theirs() {
+    let broker = Scripted::start(131_072, |received| received.ack());
+    let keyway = start(&broker, "600s");
+    let with_header = |size| message("events", "k", "").with_headers(json!({"large": "x".repeat(size)}));
+    let frames = encode(&with_header(130_000).frames(1, 131_072));
+    let stall = |_| {
+        let mut client = keyway.client(FAR);
+        client.write(&frames[..frames.len() - 30]);
+        client
+    };
+    let _stalled = Vec::from_iter((0..60).map(stall));
+    eventually("the share is full", || keyway.metric("keyway_buffered_bytes", "") as usize >= 4 * MIB);
+    keyway.client(FAR).confirming().publish_acked(with_header(20_000), 1);
 }
 
 /// Opens all the channels that a connection can have. The error is the connection's close.

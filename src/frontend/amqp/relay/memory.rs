@@ -40,10 +40,15 @@ impl Memory {
     }
 
     /// A large header or method must be held whole, so one frugal connection of a tenant at a time reads such a frame.
+    /// One whose end has arrived need not wait behind those whose end may never come.
     #[inline]
     pub fn may_read(&mut self, socket: &Socket) -> bool {
         let size = socket.is_frugal.then(|| socket.large_unfinished_frame()).flatten();
-        size.is_none_or(|size| self.permit.has_turn() || self.permit.try_grow(size, Claim::Usual))
+        size.is_none_or(|size| {
+            let has_arrived = || socket.input.len() + socket.unread_bytes() >= size;
+            self.permit.has_turn()
+                || self.permit.try_grow(size, if has_arrived() { Claim::Overdraft } else { Claim::Usual })
+        })
     }
 
     /// Before the task sleeps. `ledgers` is what the connection holds for its unsettled publishes.
