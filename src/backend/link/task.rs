@@ -34,6 +34,8 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_max_delay(Duration::from_secs(1))
     .with_jitter()
     .without_max_times();
+/// The broker is there, and the messages that wait have only `publish_timeout` for all the tries at finding the culprit.
+const LONGEST_PAUSE_AFTER_A_BREAK: Duration = Duration::from_millis(250);
 /// How much is encoded for one write.
 const WRITE_BYTES: usize = 192 << 10;
 
@@ -114,10 +116,13 @@ impl Task {
                     key.dial(backends, "link").open_in(&key.vhost, || links.make_room(upstream)).await?;
                 Ok((opened, slot))
             };
-            let mut refusal = None;
+            let (mut refusal, mut longest_pause) = (None, Duration::MAX);
             match self.meanwhile(dial).await {
                 Ok((opened, _slot)) => {
                     let Err(loss) = self.use_connection(opened).await else { continue };
+                    if !matches!(loss, Loss::Closed(_)) && self.channels.has_unsettled() {
+                        longest_pause = LONGEST_PAUSE_AFTER_A_BREAK;
+                    }
                     if self.handle_loss(loss) {
                         continue;
                     }
@@ -136,7 +141,7 @@ impl Task {
             if started.elapsed() > IDLE {
                 backoff = BACKOFF.build();
             }
-            let mut pause = pin!(tokio::time::sleep(backoff.next().unwrap_or_default()));
+            let mut pause = pin!(tokio::time::sleep(backoff.next().unwrap_or_default().min(longest_pause)));
             poll_fn(|cx| {
                 self.poll_requests(cx);
                 // A client's own login is tried again for the next request, since its user may have just been made.

@@ -1,5 +1,7 @@
 //! What can explain an error or a missing message. The checks allow nothing that is not explained here.
 
+use std::collections::BTreeSet;
+
 use crate::simulator::clock::{Millis, NEVER};
 use crate::simulator::codec::Message;
 use crate::simulator::history::{Arrival, Channel, Client, Connection, History, Publish, SentRequest};
@@ -69,7 +71,8 @@ pub fn has_link_trouble(
     brokers.any(|broker| is_revoked || has_fault(history, broker, time, is_such))
 }
 
-/// Whether it made a broker end a link, or came back when it was sent again after such an end.
+/// Whether it made a broker end a link, came back when it was sent again after such an end, or ran out of time while
+/// several of its own tenant's messages did that.
 pub fn fails_with_link(history: &History, publish: &Publish) -> bool {
     let is_resent_and_returned = |link: &Connection| {
         let is_later =
@@ -79,7 +82,13 @@ pub fn fails_with_link(history: &History, publish: &Publish) -> bool {
             && publish.arrivals.iter().any(|it| !it.is_routed && is_later(it))
     };
     let mut broken = history.connections.iter().filter(|link| link.broken_by.is_some());
-    broken.any(|link| link.broken_by == publish.message.id || is_resent_and_returned(link))
+    let waited = publish.started_at..history.read_at(publish).saturating_add(PUBLISH_TIMEOUT);
+    let culprits =
+        broken.clone().filter(|link| waited.contains(&link.ended_at)).filter_map(|link| link.broken_by);
+    let is_own =
+        |&id: &usize| history.sender(&history.publishes[id]).tenant == history.sender(publish).tenant;
+    culprits.filter(is_own).collect::<BTreeSet<_>>().len() >= 3
+        || broken.any(|link| link.broken_by == publish.message.id || is_resent_and_returned(link))
 }
 
 pub fn lacks_exchange(publish: &Publish) -> bool {
