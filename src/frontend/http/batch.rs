@@ -119,7 +119,7 @@ impl BatchReader<'_> {
         }
         let room = timeout(body::TIMEOUT, self.pending.results.room()).await;
         room.map_err(|_| Problem::bad_request("too many results are unread"))?;
-        loop {
+        while !piece.is_empty() {
             while self.pending.is_full() {
                 self.pending.pass_on_oldest().await;
             }
@@ -130,7 +130,7 @@ impl BatchReader<'_> {
                     .await?;
             }
             self.caller.renew(connection).await?;
-            let Some(line) = self.lines.feed(&mut piece, limit) else { return self.check_progress() };
+            let Some(line) = self.lines.feed(&mut piece, limit) else { break };
             let upload = std::mem::take(&mut self.upload);
             self.checkpoint = None;
             let json = match line {
@@ -148,6 +148,7 @@ impl BatchReader<'_> {
             }
             tokio::task::coop::consume_budget().await;
         }
+        self.check_progress()
     }
 
     /// A long line that arrives too slowly must not keep its part of the budget.
