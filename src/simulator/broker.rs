@@ -87,7 +87,8 @@ impl Broker {
             ended_at: NEVER,
         });
         let name = format!("{}#{record}", NODES[node].host);
-        self.accepted.push(Accepted { connection: Connection::new(socket), record, node, name });
+        let connection = Connection::new(socket);
+        self.accepted.push(Accepted { connection, record, node, name });
     }
 
     /// Gives the time at which it has something to do by itself.
@@ -100,6 +101,13 @@ impl Broker {
             accepted.connection.state != State::Ended
         });
         next
+    }
+
+    /// Noise can be the start of a long frame, of which keyway then takes every answer for a part.
+    pub fn end_noisy_connections(&mut self, history: &mut History, now: Millis) {
+        for accepted in self.accepted.iter_mut().filter(|it| it.connection.has_made_noise) {
+            accepted.with(&mut self.cluster, history, now, |it, cx| it.end(End::Reset, true, cx));
+        }
     }
 
     /// As a publisher that does not go through keyway. With `only_consumed`, other queues get none.
@@ -140,8 +148,8 @@ impl Broker {
                     );
                 }
             }),
-            Fault::Noise(pick, ref bytes) => on_one(pick, &|_, cx| {
-                cx.history.has_noise = true;
+            Fault::Noise(pick, ref bytes) => on_one(pick, &|connection, cx| {
+                (cx.history.has_noise, connection.has_made_noise) = (true, true);
                 cx.out.extend_from_slice(bytes);
             }),
             Fault::Stall(Some(pick), time) => {

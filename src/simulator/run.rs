@@ -106,6 +106,7 @@ async fn idle(world: &mut World) {
 
 async fn close_clients(world: &mut World) {
     note!("CLOSING");
+    world.brokers.iter_mut().for_each(|it| it.end_noisy_connections(&mut world.history, clock::now()));
     let act = |world: &mut World, action: Action| {
         for (_, client) in &mut world.clients {
             client.act(0, action.clone(), &mut world.history, clock::now());

@@ -39,6 +39,7 @@ pub struct World {
     /// Each with its service.
     pub clients: Vec<(usize, Client)>,
     pub callers: Vec<Caller>,
+    pub brokers: [Broker; 2],
     /// When all that the steps have begun is over.
     pub calm_at: Millis,
     pub next_job: Millis,
@@ -47,7 +48,6 @@ pub struct World {
     setup: Setup,
     rules: Rules,
     network: Arc<Network>,
-    brokers: [Broker; 2],
 }
 
 impl World {

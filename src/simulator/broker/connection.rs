@@ -34,6 +34,7 @@ pub struct Connection {
     pub socket: Socket,
     pub state: State,
     pub channels: BTreeMap<u16, Channel>,
+    pub has_made_noise: bool,
     decoder: Decoder,
     /// Whether it counts toward the limit on connections.
     is_counted: bool,
@@ -52,6 +53,7 @@ impl Connection {
             socket,
             state: State::Connected,
             channels: BTreeMap::new(),
+            has_made_noise: false,
             decoder: Decoder::for_broker(),
             is_counted: false,
             hears_blocked: false,

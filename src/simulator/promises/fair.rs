@@ -78,7 +78,9 @@ fn owed(history: &History) -> Vec<Owed<'_>> {
         let since = if is_upload { since.max(uploads_clear_at) } else { since };
         let deadline = since + MOST_ADDED + time_without_keyway(history, publish, &brokers, since);
         let answered_at = publish.answer.map_or(deadline, |answer| answer.0);
-        if is_promised(history, publish, &brokers, answered_at.min(deadline)) {
+        // Room is promised to a tenant that holds nothing, and its own earlier message is judged by itself.
+        let is_behind_its_own = matches!(publish.answer, Some((time, Answer::Status(503))) if time < since);
+        if !is_behind_its_own && is_promised(history, publish, &brokers, answered_at.min(deadline)) {
             owed.push(Owed { publish, since, deadline });
         }
         brokers.iter().for_each(|&it| clear_at[it] = clear_at[it].max(answered_at));
