@@ -3,6 +3,7 @@
 mod listener;
 mod reload;
 
+use std::ffi::c_long;
 use std::io;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -26,7 +27,9 @@ pub use reload::RulesFile;
 
 const COMPILER_NICENESS: i32 = 10;
 /// How long the allocator keeps freed memory. In its usual second, large messages free more than the whole budget.
-const PURGE_MILLIS: std::ffi::c_long = 10;
+const PURGE_MILLIS: c_long = 10;
+/// A block of this size grows without a copy, and is not kept at all once it is freed.
+const LARGE_BLOCK_KIB: c_long = 1024;
 
 pub struct Settings {
     pub amqp: SocketAddr,
@@ -39,7 +42,7 @@ pub struct Settings {
 /// Serves until SIGTERM or SIGINT. Admin, probes and reloads have this thread; messages have their own.
 pub fn run(snapshot: Snapshot, file: Option<RulesFile>, settings: &Settings) -> io::Result<()> {
     raise_descriptor_limit();
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_MILLIS);
+    keep_memory_near_the_budget();
     let data = data_runtime(settings.threads)?;
     // This runtime's other threads compile rules, at a lower priority than the threads that carry messages.
     let give_way = || _ = rustix::process::nice(COMPILER_NICENESS);
@@ -47,6 +50,12 @@ pub fn run(snapshot: Snapshot, file: Option<RulesFile>, settings: &Settings) -> 
     let result = control.block_on(serve(snapshot, file, settings, &data));
     control.shutdown_background();
     result
+}
+
+fn keep_memory_near_the_budget() {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_MILLIS);
+    mimalloc::option_set(mimalloc::sys::mi_option_arena_purge_immediate_size, LARGE_BLOCK_KIB);
+    mimalloc::option_set(mimalloc::sys::mi_option_remap_threshold, LARGE_BLOCK_KIB);
 }
 
 /// An AMQP client takes two descriptors, so the usual soft limit of 1,024 would stop at 500 clients.

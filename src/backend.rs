@@ -21,10 +21,7 @@ mod tag_map;
 mod topology;
 mod weak_map;
 
-pub use budget::{
-    Budget, Claim, LEAST_BYTES_PER_SECOND, MESSAGE_OVERHEAD, Permit, Purpose, Share,
-    release_freed_memory_before,
-};
+pub use budget::{Budget, Claim, LEAST_BYTES_PER_SECOND, MESSAGE_OVERHEAD, Permit, Purpose, Share, Turn};
 pub use endpoint_health::EndpointHealth;
 pub use failure::{BrokerError, CloseKind, Failure};
 pub use meter::Metered;

@@ -3,20 +3,22 @@
 //! The budget has a *group* for each [`Purpose`], and a group has a [`Share`] for each tenant. [`levels`] says how much a
 //! share may hold, and a [`Permit`] holds some of it.
 
+mod level;
 mod levels;
 mod permit;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::weak_map::WeakMap;
-use levels::{Levels, RESERVE};
+use level::Level;
+use levels::{Height, Levels, RESERVE};
 
-pub use permit::{Claim, Permit, release_freed_memory_before};
+pub use permit::{Claim, Permit, Turn};
 
 /// Roughly what a message's bookkeeping takes, so that empty messages are bounded too.
 pub const MESSAGE_OVERHEAD: usize = 320;
@@ -52,7 +54,7 @@ pub struct Budget {
     /// What each group with a reserve may hold, however small or full the budget is.
     reserve: AtomicUsize,
     /// What those groups hold. As far as that is within one reserve, it takes no room from messages.
-    in_reserve: AtomicUsize,
+    in_reserve: Level,
     level: Level,
     groups: WeakMap<Purpose, Group>,
     tenants: WeakMap<String, Level>,
@@ -77,13 +79,6 @@ pub struct Share {
     freed: Notify,
 }
 
-#[derive(Debug, Default)]
-struct Level {
-    used: AtomicUsize,
-    /// The id of the permit that has the turn, or 0.
-    turn: AtomicU64,
-}
-
 impl Budget {
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit: limit.into(), reserve: RESERVE.into(), ..Self::default() })
@@ -99,8 +94,9 @@ impl Budget {
         self.reserve.store(bytes, Relaxed);
     }
 
+    /// Up to 3% too high, since each share is rounded up.
     pub fn used(&self) -> usize {
-        self.level.used.load(Relaxed)
+        self.level.used()
     }
 
     /// No [`Claim::Overdraft`] gets past this.
@@ -135,15 +131,15 @@ impl Share {
 
     #[inline]
     fn levels(&self) -> Levels {
-        let [share, tenant, group, total] = self.all_levels().map(|level| level.used.load(Relaxed));
+        let [share, tenant, group, total] = self.all_levels().map(Level::used);
         let Budget { limit, reserve, in_reserve, .. } = &*self.group.budget;
-        let in_reserve = in_reserve.load(Relaxed).min(reserve.load(Relaxed));
+        let in_reserve = in_reserve.used().min(reserve.load(Relaxed));
         let [tenant, total] = [tenant, total].map(|used| used.saturating_sub(in_reserve));
         Levels { limit: limit.load(Relaxed), total, group, tenant, share }
     }
 
     pub fn used(&self) -> usize {
-        self.level.used.load(Relaxed)
+        self.level.used()
     }
 
     pub fn upstream(&self) -> Option<&str> {
@@ -153,7 +149,7 @@ impl Share {
     /// What counts against it: its own bytes, and its group's.
     #[inline]
     pub fn load(&self) -> usize {
-        self.used() + self.group.level.used.load(Relaxed)
+        self.used() + self.group.level.used()
     }
 
     /// Whether so many bytes more are within the share.
@@ -172,6 +168,22 @@ impl Share {
         }
     }
 
+    /// Whether so many bytes more would need no turn but the share's own.
+    pub fn is_within_bounds(&self, more: usize) -> bool {
+        self.fits(more) || self.levels().heights(more)[1..].iter().all(|height| *height == Height::Within)
+    }
+
+    /// The levels above count it rounded, so that most small changes leave them, and their cache lines, alone.
+    #[inline]
+    fn add(&self, change: isize) {
+        let before = self.level.add(change);
+        let change = levels::rounded(before.wrapping_add_signed(change)) - levels::rounded(before);
+        if change != 0 {
+            let in_reserve = self.group.purpose.has_reserve().then_some(&self.group.budget.in_reserve);
+            self.all_levels().into_iter().skip(1).chain(in_reserve).for_each(|level| _ = level.add(change));
+        }
+    }
+
     /// Ends when a claim that has failed is worth trying again.
     pub async fn changed(self: Arc<Self>) {
         let freed = self.freed.notified();
@@ -183,13 +195,6 @@ impl Share {
     fn wake(&self) {
         self.is_awaited.store(false, Relaxed);
         self.freed.notify_waiters();
-    }
-}
-
-impl Level {
-    /// Does nothing if another permit has taken the turn meanwhile.
-    fn pass_turn(&self, from: u64, to: u64) {
-        let _perhaps_taken = self.turn.compare_exchange(from, to, Relaxed, Relaxed);
     }
 }
 

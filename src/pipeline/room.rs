@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::stop::{Pause, Stop};
-use crate::backend::{Claim, Permit, Share};
+use crate::backend::{Claim, Permit, Share, Turn};
 use crate::policy::Refusal;
 
 /// What a publish does when its share has no room.
@@ -11,8 +11,8 @@ use crate::policy::Refusal;
 pub enum Room {
     #[default]
     Wait,
-    /// It waits too, and its body is charged to another share already.
-    Move,
+    /// It waits too, and its body is charged to another share already, perhaps with a turn.
+    Move(Option<Turn>),
     /// Its client holds memory that only its later frames can free, so it goes past its share before it waits.
     Overdraw,
     /// The same, but waiting has not helped or cannot.
@@ -29,7 +29,7 @@ impl Room {
     pub(super) fn claim(self) -> Claim {
         match self {
             Self::Wait => Claim::Usual,
-            Self::Move => Claim::Moved,
+            Self::Move(turn) => Claim::Moved(turn),
             Self::Overdraw | Self::Refuse => Claim::Overdraft,
         }
     }

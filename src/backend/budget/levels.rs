@@ -68,3 +68,10 @@ impl Levels {
 pub fn most_for_one(limit: usize) -> usize {
     limit / 5 * 3
 }
+
+/// Up to the next of 32 steps between two powers of two.
+#[inline]
+pub fn rounded(bytes: usize) -> isize {
+    let below_step = (1 << (bytes | 32).ilog2() >> 5) - 1;
+    ((bytes + below_step) & !below_step) as isize
+}

@@ -3,7 +3,8 @@
 //! Bytes are charged as they arrive, so unfinished messages could fill a share and wait for each other. To get past that,
 //! there are four levels, each with one *turn*: the share, the tenant, the group and the whole budget. Only the permit with
 //! a level's turn grows past that level's bound, and it keeps the turn until its message is gone. It needs no turn below
-//! one that it has, so whoever has the highest can always finish.
+//! one that it has, so whoever has the highest can always finish. For that, nothing that waits for a message's room may
+//! keep a turn from it: a body that moves to another share brings its turn along, and buffers take none that messages need.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,11 +34,15 @@ pub enum Claim {
     Optional,
     /// Within the share, or with its turn.
     Usual,
-    /// The bytes are charged to another share already, so the whole budget does not grow.
-    Moved,
+    /// The bytes are charged to another share already, so the whole budget does not grow. They may have a turn there.
+    Moved(Option<Turn>),
     /// Past the share without its turn, for a client whose pause would keep it from giving back what it holds.
     Overdraft,
 }
+
+/// The highest level whose turn a permit has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Turn(u8);
 
 impl Permit {
     #[inline]
@@ -62,6 +67,11 @@ impl Permit {
 
     pub fn has_turn(&self) -> bool {
         self.highest_turn().is_some()
+    }
+
+    /// One that counts for the tenant's other shares too.
+    pub fn shared_turn(&self) -> Option<Turn> {
+        self.highest_turn().filter(|level| [TENANT, TOTAL].contains(level)).map(|level| Turn(level as u8))
     }
 
     #[inline]
@@ -93,24 +103,36 @@ impl Permit {
             return claim == Claim::Overdraft;
         }
         let (mut last_id, mut heights) = (self.share.group.budget.last_id.lock(), levels.heights(more));
-        if claim == Claim::Moved {
+        let mut own_turn = self.highest_turn();
+        if let Claim::Moved(turn) = claim {
             (heights[TENANT], heights[TOTAL]) = (Height::Within, Height::Within);
+            own_turn = own_turn.max(turn.map(|Turn(level)| level.into()));
         }
-        // Nobody waits for a broker there, so the tenants' own bounds are enough.
-        if self.share.group.purpose == Purpose::Clients {
-            heights[GROUP] = Height::Within;
+        match self.share.group.purpose {
+            // Nobody waits for a broker there, so the tenants' own bounds are enough.
+            Purpose::Clients => heights[GROUP] = Height::Within,
+            // Their own group's turn stands in for that of the whole budget.
+            Purpose::Buffers => {
+                let group = if heights[TOTAL] == Height::Within { heights[GROUP] } else { Height::Past };
+                heights = [Height::Past, Height::Within, group, Height::Within];
+            }
+            _ => {}
         }
-        let above =
-            self.share.all_levels().into_iter().zip(heights).skip(self.highest_turn().map_or(0, |it| it + 1));
+        let above = self.share.all_levels().into_iter().zip(heights).skip(own_turn.map_or(0, |it| it + 1));
         let needed = above.filter(|(_, height)| *height != Height::Within);
         // Whoever has a turn at a level that is within its bound again no longer needs it.
-        let are_free =
-            needed.clone().all(|(level, height)| height == Height::Crossing || level.turn.load(Relaxed) == 0);
-        if are_free {
-            self.id = id_for(self.id, &mut last_id);
-            needed.for_each(|(level, _)| level.turn.store(self.id, Relaxed));
+        let taken = needed.clone().find(|(level, height)| {
+            (*height == Height::Past && level.turn.load(Relaxed) != 0)
+                || level.ahead_of(&self.share).is_some()
+        });
+        match taken {
+            Some((level, _)) => level.wait_for_turn(&self.share),
+            None => {
+                self.id = id_for(self.id, &mut last_id);
+                needed.for_each(|(level, _)| level.take_turn(self.id, &self.share));
+            }
         }
-        are_free
+        taken.is_none()
     }
 
     /// Whether or not there is room.
@@ -118,12 +140,7 @@ impl Permit {
     pub fn resize(&mut self, bytes: usize) {
         let (before, share) = (std::mem::replace(&mut self.bytes, bytes), &*self.share);
         if bytes != before {
-            let counts = share.all_levels().map(|level| &level.used).into_iter();
-            for count in
-                counts.chain(share.group.purpose.has_reserve().then_some(&share.group.budget.in_reserve))
-            {
-                count.fetch_add(bytes.wrapping_sub(before), Relaxed);
-            }
+            share.add(bytes.wrapping_sub(before) as isize);
         }
         if bytes < before && share.is_awaited.load(Relaxed) && share.fits(0) {
             share.wake();
@@ -178,17 +195,8 @@ impl Permit {
                 return false;
             }
             buffer.reserve_exact(wanted - buffer.len());
-            release_freed_memory_before(wanted);
         }
         true
-    }
-}
-
-/// The allocator keeps freed memory for a while, and large messages free a lot of it. Call before filling a new buffer.
-#[inline]
-pub fn release_freed_memory_before(bytes: usize) {
-    if bytes >= 2 << 20 {
-        mimalloc::collect(true);
     }
 }
 

@@ -84,6 +84,48 @@ fn a_turn_from_a_peak_that_is_over_keeps_nobody_waiting() {
     assert_eq!(arrive(&share(&budget, "a", "good"), LARGEST).bytes(), LARGEST);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_busy_share_leaves_the_turn_to_one_that_waits_and_holds_less() {
+    let budget = Budget::new(LIMIT);
+    let (hog, good) = (share(&budget, "a", "hog"), share(&budget, "a", "good"));
+    let _held = Permit::of(hog.clone(), 36 * MIB);
+    let mut waiting = Permit::new(good);
+    let mut wait_behind_hog = || {
+        let passing = arrive(&hog, LARGEST);
+        assert!(passing.bytes() == LARGEST && !waiting.try_grow(LARGEST, Claim::Usual));
+    };
+    wait_behind_hog();
+    assert_eq!(arrive(&hog, LARGEST).bytes(), 2 * MIB);
+    // A share that has stopped asking has no place.
+    tokio::time::sleep(2 * RECHECK).await;
+    wait_behind_hog();
+    assert!(waiting.try_grow(LARGEST, Claim::Usual));
+    drop(waiting);
+    assert_eq!(arrive(&hog, LARGEST).bytes(), LARGEST);
+}
+
+#[test]
+fn buffers_keep_no_turn_from_the_message_that_would_free_them() {
+    for held in [40 * MIB, 80 * MIB] {
+        let budget = Budget::new(LIMIT);
+        let mut buffers = Permit::of(budget.share(Purpose::Buffers, "acme"), held);
+        assert!(buffers.try_grow(100_000, Claim::Usual) && buffers.has_turn());
+        assert_eq!(arrive(&share(&budget, "a", "acme"), LARGEST).bytes(), LARGEST);
+    }
+}
+
+#[test]
+fn a_body_with_the_tenants_turn_does_not_wait_for_a_message_that_needs_it() {
+    let budget = Budget::new(LIMIT);
+    let (uploads, upstream) = (budget.share(Purpose::Clients, "acme"), share(&budget, "a", "acme"));
+    let _held = Permit::of(upstream.clone(), 24 * MIB);
+    let mut unfinished = arrive(&upstream, 4 * MIB);
+    let body = arrive(&uploads, LARGEST);
+    assert!(body.bytes() == LARGEST && !unfinished.try_grow(MIB, Claim::Usual));
+    assert!(!Permit::new(upstream.clone()).try_grow(LARGEST, Claim::Moved(None)));
+    assert!(Permit::new(upstream).try_grow(LARGEST, Claim::Moved(body.shared_turn())));
+}
+
 #[test]
 fn a_share_outlives_its_connections_while_their_messages_wait() {
     let budget = Budget::new(LIMIT);
@@ -109,14 +151,18 @@ proptest! {
         messages in prop::collection::vec((0..4usize, 0..12usize, 1..=LARGEST), 1..60),
         step in 64usize << 10..MIB,
     ) {
-        let budget = Budget::new(LIMIT);
+        let clock = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let (_on_that_clock, budget) = (clock.enter(), Budget::new(LIMIT));
         let new = |(upstream, tenant, size): (usize, _, _)| (Permit::new(share(&budget, &upstream.to_string(), tenant)), size);
         let mut messages = Vec::from_iter(messages.into_iter().map(new));
         while !messages.is_empty() {
             let grow = |(permit, size): &mut (Permit, usize)| {
                 permit.bytes() < *size && permit.try_grow(step.min(*size - permit.bytes()), Claim::Usual)
             };
-            while messages.iter_mut().map(grow).filter(|&has_grown| has_grown).count() > 0 {}
+            for _ in 0..3 {
+                while messages.iter_mut().map(grow).filter(|&has_grown| has_grown).count() > 0 {}
+                clock.block_on(tokio::time::advance(RECHECK));
+            }
             prop_assert!(budget.used() <= LIMIT * 3 / 2, "{} MiB", budget.used() / MIB);
             prop_assert!(share(&budget, "new", "newcomer").fits(10_000));
             prop_assert!(messages.extract_if(.., |(permit, size)| permit.bytes() == *size).count() > 0);

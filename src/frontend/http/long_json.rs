@@ -6,7 +6,6 @@
 use std::borrow::Cow;
 
 use super::Problem;
-use crate::backend::release_freed_memory_before;
 use crate::wire::json::line_content;
 
 /// The most that the parser is given.
@@ -46,7 +45,7 @@ async fn take_payload(mut text: Vec<u8>, piece: usize) -> Result<Json<'static>, 
     }
     rest.extend_from_slice(&text[read..]);
     text.truncate(written);
-    release_freed_memory_before(written);
+    text.shrink_to_fit();
     Ok(Json { text: rest.into(), payload: Some(String::from_utf8(text).map_err(|_| no_string())?) })
 }
 

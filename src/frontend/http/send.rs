@@ -13,7 +13,7 @@ use super::problem::{Kind, Problem};
 use super::upload::Upload;
 use crate::auth::Principal;
 use crate::backend::link::{Confirm, PublishId, Reply};
-use crate::backend::{Failure, release_freed_memory_before};
+use crate::backend::{Failure, Permit, Turn};
 use crate::key::{KeyBuf, text};
 use crate::metrics::Metrics;
 use crate::pipeline::{
@@ -80,9 +80,11 @@ pub(super) async fn send(
     mut outgoing: Outgoing,
     mut upload: Upload,
 ) -> Result<Sent, Problem> {
+    let mut turn = None;
     loop {
         let may_wait = upload.cover(outgoing.held(), &caller.principal, &connection.app);
-        match try_send(connection, &caller.principal, &mut outgoing, &mut upload).map_err(|stop| *stop) {
+        match try_send(connection, &caller.principal, &mut outgoing, &mut upload, turn).map_err(|stop| *stop)
+        {
             Ok(sent) => return Ok(sent),
             Err(Stop::Pause(Pause::ForRoom { share, .. }))
                 if upload.is_in_the_way(&share, &connection.app) =>
@@ -91,6 +93,14 @@ pub(super) async fn send(
                     "the upstream is down or blocked, and this tenant's share of max_buffered_bytes is in use",
                 ));
             }
+            // Only now, so that a sick upstream never gets the turn.
+            Err(Stop::Pause(_))
+                if turn.is_none()
+                    && let own @ Some(_) = upload.permit.as_ref().and_then(Permit::shared_turn) =>
+            {
+                turn = own;
+                continue;
+            }
             Err(Stop::Pause(_)) if !may_wait => return Err(Problem::buffer_full()),
             Err(Stop::Pause(pause)) => {
                 Box::pin(upload.wait(pause.wait(), &caller.principal, &connection.app)).await?
@@ -98,6 +108,7 @@ pub(super) async fn send(
             Err(Stop::Refusal(refusal)) => return Err((*refusal).into()),
             Err(Stop::Malformed(error)) => return Err(Problem::bad_request(error)),
         }
+        turn = None;
         caller.renew(connection).await?;
     }
 }
@@ -107,6 +118,7 @@ fn try_send(
     principal: &Arc<Principal>,
     outgoing: &mut Outgoing,
     upload: &mut Upload,
+    turn: Option<Turn>,
 ) -> Result<Sent, Box<Stop>> {
     let (app, Outgoing { head, exchange_len, key_len, body, mandatory }) = (&connection.app, outgoing);
     let (exchange, rest) = head.split_at(*exchange_len);
@@ -120,7 +132,7 @@ fn try_send(
         via: Via::Http { mandatory: *mandatory },
         arrived: body.len(),
         urgency: Urgency {
-            room: if upload.permit.is_some() { Room::Move } else { Room::Wait },
+            room: if upload.permit.is_some() { Room::Move(turn) } else { Room::Wait },
             skips_rate: false,
         },
     };
@@ -132,8 +144,7 @@ fn try_send(
             upload.permit.iter().for_each(|permit| copies.take_over(permit));
             // Only its length is charged from here on.
             if body.capacity() > body.len() + body.len() / 4 + 64 {
-                release_freed_memory_before(body.len());
-                *body = body.to_vec();
+                body.shrink_to_fit();
             }
             copies.with_body(std::mem::take(body)).1.for_each(PublishId::default(), |route, copy| {
                 let Route::Link(upstream) = route else { unreachable!("HTTP has no home channel") };

@@ -41,7 +41,7 @@ pub fn escalate(bytes: usize, channel: u16, channels: &Channels, context: &mut C
     let (timeout, retry) = (context.limits().publish_timeout, &mut context.retry);
     retry.urgency.room = match retry.urgency.room {
         _ if others == 0 => return false,
-        Room::Wait | Room::Move => Room::Overdraw,
+        Room::Wait | Room::Move(_) => Room::Overdraw,
         _ if all + bytes > context.app.budget.overdraft_limit() => Room::Refuse,
         _ if context.now - *retry.overdrawn_since.get_or_insert(context.now) >= timeout => Room::Refuse,
         _ => return false,

@@ -162,6 +162,8 @@ impl Reader {
     }
 }
 
+/// Reading ahead can be done without, so it stops at the bounds that only one message at a time may pass.
 fn covers(permit: &mut Permit, bytes: usize, claim: Claim) -> bool {
-    bytes <= permit.bytes() || permit.try_grow(bytes - permit.bytes(), claim)
+    let more = bytes.saturating_sub(permit.bytes());
+    more == 0 || (permit.share().is_within_bounds(more) && permit.try_grow(more, claim))
 }
