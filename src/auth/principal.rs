@@ -178,6 +178,13 @@ impl Principal {
         self.shares.state.get_or_init(|| budget.share(Purpose::State, &self.caller.name))
     }
 
+    /// Whether each upstream's id means the same link under both.
+    pub fn has_links_of(&self, other: &Self) -> bool {
+        let [own, others] =
+            [self, other].map(|it| it.snapshot.upstreams().map(move |(id, _)| it.link_key(id)));
+        own.eq(others)
+    }
+
     pub fn link_key(&self, upstream: UpstreamId) -> LinkKey {
         LinkKey {
             upstream: self.snapshot.upstream(upstream).clone(),

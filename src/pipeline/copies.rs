@@ -12,7 +12,7 @@ use super::merge::Awaited;
 use super::room::Room;
 use super::stop::Stop;
 use crate::auth::Principal;
-use crate::backend::channel::{Origin, Precision};
+use crate::backend::channel::Origin;
 use crate::backend::link::{OutboundMessage, PublishId};
 use crate::backend::{Budget, Claim, MESSAGE_OVERHEAD, Permit};
 use crate::policy::UpstreamId;
@@ -20,9 +20,6 @@ use crate::wire::message::{Head, Message};
 
 pub struct Copies {
     pub(super) list: SmallVec<[Copy; 1]>,
-    /// How their returns are recognized. `None` if they are not mandatory.
-    pub(super) precision: Option<Precision>,
-    pub(super) has_unchecked_user: bool,
     pub(super) charges: Charges,
     /// As published, if the client wants it returned.
     pub(super) original: Option<Head>,
@@ -30,10 +27,10 @@ pub struct Copies {
 }
 
 pub(super) struct Copy {
-    pub head: Head,
+    /// It gets its body and its id where it is. Moving it would cost more than all the rest.
+    pub outbound: Box<OutboundMessage>,
     pub upstream: UpstreamId,
     pub route: Route,
-    pub is_optional: bool,
     pub is_awaited: bool,
 }
 
@@ -55,7 +52,7 @@ pub(super) struct Charges {
 impl Copy {
     /// An optional copy on a link is charged by the link, which drops it if there is no room.
     fn charged_to(&self) -> Option<UpstreamId> {
-        (!self.is_optional || self.route == Route::Home).then_some(self.upstream)
+        (!self.outbound.is_optional || self.route == Route::Home).then_some(self.upstream)
     }
 }
 
@@ -70,7 +67,8 @@ impl Charges {
         budget: &Arc<Budget>,
     ) -> Result<Self, Box<Stop>> {
         let share_of = |upstream| principal.share_of(upstream, budget);
-        let size = more + list.iter().map(|copy| copy.head.size() + MESSAGE_OVERHEAD).sum::<usize>();
+        let size = more
+            + list.iter().map(|copy| copy.outbound.message.head.size() + MESSAGE_OVERHEAD).sum::<usize>();
         let upstreams = || list.iter().filter_map(Copy::charged_to);
         let first_upstream =
             upstreams().reduce(|a, b| if share_of(b).load() > share_of(a).load() { b } else { a });
@@ -90,13 +88,30 @@ impl Charges {
         room.take(&mut first, size.max(MESSAGE_OVERHEAD))?;
         Ok(Self { first, first_upstream, others })
     }
+
+    /// Gives each copy the same bytes under its own upstream's permit, and gives them back under the first.
+    fn share_out(self, plain: Bytes, list: &mut [Copy]) -> Bytes {
+        let size = self.first.bytes();
+        let mut hand_out = |upstream, body: &Bytes| {
+            let copies = list.iter_mut().filter(|copy| copy.charged_to() == upstream);
+            copies.for_each(|copy| copy.outbound.message.body = body.clone());
+        };
+        for (upstream, mut permit) in self.others {
+            permit.resize(size);
+            hand_out(Some(upstream), &permit.cover(plain.clone()));
+        }
+        let first = self.first.cover(plain.clone());
+        hand_out(self.first_upstream, &first);
+        hand_out(None, &plain);
+        first
+    }
 }
 
 impl Copies {
     pub(super) fn awaited(&self) -> Awaited {
         let mut awaited = self.list.iter().filter(|copy| copy.is_awaited);
         let count = awaited.clone().count() as u32;
-        let are_optional = awaited.all(|copy| copy.is_optional && copy.route != Route::Home);
+        let are_optional = awaited.all(|copy| copy.outbound.is_optional && copy.route != Route::Home);
         if are_optional { Awaited::Any(count) } else { Awaited::All(count) }
     }
 
@@ -129,61 +144,36 @@ impl Copies {
     }
 
     /// Gives the message as it was published, if the client wants it returned, and the copies.
-    #[inline]
-    pub fn with_body(self, body: Vec<u8>) -> (Option<Message>, WholeCopies) {
-        let Self { list, precision, has_unchecked_user, charges, original, .. } = self;
-        let Charges { first, first_upstream, others } = charges;
-        let mut bodies = SmallVec::<[(Option<UpstreamId>, Bytes); 1]>::new();
-        if list.iter().all(|copy| copy.charged_to().is_some_and(|it| Some(it) == first_upstream)) {
-            bodies.push((first_upstream, first.cover(body)));
-        } else {
-            let (plain, size) = (Bytes::from(body), first.bytes());
-            bodies.push((first_upstream, first.cover(plain.clone())));
-            for (upstream, mut permit) in others {
-                permit.resize(size);
-                bodies.push((Some(upstream), permit.cover(plain.clone())));
+    #[inline(always)]
+    pub fn with_body(self: Box<Self>, body: Vec<u8>) -> (Option<Message>, WholeCopies) {
+        let Self { mut list, charges, original, .. } = *self;
+        let original = match (&mut list[..], original) {
+            ([only], None) if only.charged_to().is_some() => {
+                only.outbound.message.body = charges.first.cover(body);
+                None
             }
-            bodies.push((None, plain));
-        }
-        let original = original.map(|head| Message { head, body: bodies[0].1.clone() });
-        (original, WholeCopies { list, bodies, precision, has_unchecked_user })
+            (list, original) => {
+                let body = charges.share_out(body.into(), list);
+                original.map(|head| Message { head, body })
+            }
+        };
+        (original, WholeCopies(list))
     }
 }
 
-pub struct WholeCopies {
-    list: SmallVec<[Copy; 1]>,
-    /// The same bytes for each upstream, under its own permit. The last is for copies that are charged to none.
-    bodies: SmallVec<[(Option<UpstreamId>, Bytes); 1]>,
-    precision: Option<Precision>,
-    has_unchecked_user: bool,
-}
+pub struct WholeCopies(SmallVec<[Copy; 1]>);
 
 impl WholeCopies {
     pub fn is_empty(&self) -> bool {
-        self.list.is_empty()
+        self.0.is_empty()
     }
 
     /// Those that the publisher's answer waits for get `id`.
-    #[inline]
-    pub fn for_each(self, id: PublishId, mut send: impl FnMut(Route, OutboundMessage)) {
-        let Self { list, mut bodies, precision, has_unchecked_user } = self;
-        let is_only = list.len() == 1;
-        for copy in list {
-            let Some((_, body)) = bodies.iter_mut().rfind(|it| it.0 == copy.charged_to()) else { continue };
-            let body = if is_only { std::mem::take(body) } else { body.clone() };
-            let Copy { head, route, is_optional, is_awaited, .. } = copy;
-            let (message, publish_id) = (Message { head, body }, is_awaited.then_some(id));
-            send(
-                route,
-                OutboundMessage {
-                    message,
-                    precision,
-                    has_unchecked_user,
-                    is_optional,
-                    publish_id,
-                    was_sent: false,
-                },
-            );
+    #[inline(always)]
+    pub fn for_each(self, id: PublishId, mut send: impl FnMut(Route, Box<OutboundMessage>)) {
+        for Copy { mut outbound, route, is_awaited, .. } in self.0 {
+            outbound.publish_id = is_awaited.then_some(id);
+            send(route, outbound);
         }
     }
 }

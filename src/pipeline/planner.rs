@@ -3,6 +3,7 @@
 use std::hint::cold_path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::copies::{Charges, Copies, Copy, Route};
@@ -14,12 +15,13 @@ use super::stop::Stop;
 use super::vet::vet_for_link;
 use crate::auth::Principal;
 use crate::backend::channel::{Fingerprint, Origin, Precision, Watch};
+use crate::backend::link::OutboundMessage;
 use crate::backend::{Budget, MESSAGE_OVERHEAD, Permit, Probes};
 use crate::key::{self, REPLY_QUEUE};
 use crate::policy::{Decision, Delivery, Refusal};
 use crate::wire::content::{ContentHeader, Property};
 use crate::wire::handshake::rabbitmq_version;
-use crate::wire::message::Head;
+use crate::wire::message::{Head, Message};
 
 /// Their returns come only at the commit, so waiting would not make room for more.
 const MAX_MANDATORY_IN_TRANSACTION: usize = 65_536;
@@ -128,7 +130,7 @@ impl<'a> Planner<'a, '_> {
     ) -> Result<Box<Copies>, Box<Stop>> {
         let Self { principal, request: Request { address, via, arrived, urgency, .. }, header, decision } =
             self;
-        let mut list = SmallVec::<[Copy; 1]>::new();
+        let (mut list, precision) = (SmallVec::<[Copy; 1]>::new(), self.precision(probes));
         for delivery in &decision.deliveries {
             let (to, payload) = (
                 decision.address(delivery).parts(),
@@ -145,13 +147,15 @@ impl<'a> Planner<'a, '_> {
                 None => vet_for_link(header, to.exchange).map(|()| Route::Link(delivery.upstream))?,
             };
             let is_awaited = route == Route::Home || decision.awaits(delivery, via.asks_if_routed());
-            list.push(Copy {
-                head: Head::new(to, payload),
-                upstream: delivery.upstream,
-                route,
+            let outbound = Box::new(OutboundMessage {
+                message: Message { head: Head::new(to, payload), body: Bytes::new() },
+                precision,
+                has_unchecked_user: principal.has_unchecked_user(header),
                 is_optional: delivery.is_optional,
-                is_awaited,
+                publish_id: None,
+                was_sent: false,
             });
+            list.push(Copy { outbound, upstream: delivery.upstream, route, is_awaited });
         }
         let original = via.wants_return().then(|| {
             let head = Head::new(address, header.payload);
@@ -162,8 +166,6 @@ impl<'a> Planner<'a, '_> {
         Ok(Box::new(Copies {
             charges: Charges::take(&list, more, urgency.room, principal, budget)?,
             list,
-            precision: self.precision(probes),
-            has_unchecked_user: principal.has_unchecked_user(header),
             original,
             origin: match decision.deliveries.len() {
                 _ if !via.wants_return() => Origin::UNCHANGED,

@@ -308,7 +308,7 @@ impl Channel {
         if let Err(error) = commands::review_consumers(&mut self.home, context, scratch) {
             self.drain(error);
         }
-        match self.publishes.review(context.rights()) {
+        match self.publishes.review(context) {
             Err(error) if self.home.broker.is_publishing() => return Err(error),
             Err(error) => self.refuse(error),
             Ok(()) => {}

@@ -149,7 +149,7 @@ fn try_send(
             copies.with_body(std::mem::take(body)).1.for_each(PublishId::default(), |route, copy| {
                 let Route::Link(upstream) = route else { unreachable!("HTTP has no home channel") };
                 let (sender, receiver) = copy.publish_id.map(|_| oneshot::channel()).unzip();
-                let (messages, reply) = ([Box::new(copy)].into(), Reply::Once(sender));
+                let (messages, reply) = ([copy].into(), Reply::Once(sender));
                 connection.remembered.lock().links.send(
                     app,
                     principal,

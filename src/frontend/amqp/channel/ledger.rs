@@ -56,13 +56,14 @@ impl Acks {
 
     /// As one range up to `first_gap`, and singly from there.
     fn write(&mut self, first_gap: u64, out: &mut Vec<u8>, channel: u16) {
-        self.0.sort_unstable();
         // A gap is not acked, so no run reaches across it.
-        let (range, singles) = self.0.split_at(self.0.partition_point(|run| run.0 < first_gap));
-        if let Some((&(first, _), &(_, last))) = range.first().zip(range.last()) {
+        let range =
+            self.0.extract_if(.., |run| run.0 < first_gap).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        if let Some((first, last)) = range {
             Ack { tag: last, multiple: first != last, positive: true }.put(out, channel);
         }
-        for tag in singles.iter().flat_map(|&(first, last)| first..=last) {
+        self.0.sort_unstable();
+        for tag in self.0.iter().flat_map(|&(first, last)| first..=last) {
             Ack { tag, multiple: false, positive: true }.put(out, channel);
         }
         self.0.clear();

@@ -57,8 +57,8 @@ enum Sink {
 
 /// A message that is held until it is whole.
 struct Buffering {
-    /// A reload may give the connection another before the body is there.
-    principal: Arc<Principal>,
+    /// If its body comes in a later read. A reload may give the connection another by then.
+    principal: Option<Arc<Principal>>,
     copies: Box<Copies>,
     merge: Merge,
     body: Vec<u8>,
@@ -95,7 +95,7 @@ impl PublishReader {
                     && !frame::starts_with_body(following, number, left)
                 {
                     arguments.clone_into(&mut self.arguments);
-                    next.payload().clone_into(&mut self.header);
+                    self.keep_for_later(next.payload(), to.context);
                 }
             }
             _ => {
@@ -151,8 +151,13 @@ impl PublishReader {
         let arguments = std::mem::take(&mut self.arguments);
         let taken = self.begin(&arguments, header, 0, worker, to);
         self.arguments = arguments;
-        header.clone_into(&mut self.header);
+        self.keep_for_later(header, to.context);
         taken
+    }
+
+    fn keep_for_later(&mut self, header: &[u8], context: &Context) {
+        header.clone_into(&mut self.header);
+        self.buffering.iter_mut().for_each(|it| it.principal = Some(context.principal.clone()));
     }
 
     /// `arrived` is how many bytes of input follow the header.
@@ -200,10 +205,9 @@ impl PublishReader {
                 Sink::Broker
             }
             Plan::Buffer(copies) => {
-                let (principal, body) =
-                    (context.principal.clone(), Vec::with_capacity(arrived.min(body_size as usize)));
-                self.buffering =
-                    Some(Buffering { principal, copies, merge, body, checkpoint: (context.now, 0) });
+                let (body, checkpoint) =
+                    (Vec::with_capacity(arrived.min(body_size as usize)), (context.now, 0));
+                self.buffering = Some(Buffering { principal: None, copies, merge, body, checkpoint });
                 Sink::Buffer
             }
             Plan::Discard => Sink::Nowhere,
@@ -247,7 +251,7 @@ impl PublishReader {
         copies.for_each(ledger.id_of(publish), |route, copy| match route {
             Route::Link(upstream) => {
                 ledger.on_links += usize::from(copy.publish_id.is_some());
-                context.outbox.push(&principal, upstream, Box::new(copy));
+                context.outbox.push(principal.as_ref().unwrap_or(&context.principal), upstream, copy);
             }
             Route::Home => {
                 let sent = home.broker.publish(&copy.message, copy.watch(origin), context.frame_max, out);
@@ -267,13 +271,19 @@ impl PublishReader {
 
     /// After a reload, so that a withheld body does not keep a withdrawn grant alive. No more of a refused message
     /// reaches a broker.
-    pub fn review(&mut self, rights: &Principal) -> Result<(), Close> {
+    pub fn review(&mut self, context: &Context) -> Result<(), Close> {
+        // Or a slow message would keep the old rules in memory.
+        if let Some(Buffering { principal: Some(principal), .. }) = &mut self.buffering
+            && principal.has_links_of(&context.principal)
+        {
+            *principal = context.principal.clone();
+        }
         let (ClientFrameState::Body { sink, .. }, Ok(publish), Ok(header)) =
             (self.state, Publish::parse(&self.arguments), ContentHeader::parse(&self.header))
         else {
             return Ok(());
         };
-        let Some(refusal) = rights.decide(publish.address, &header).refusal else { return Ok(()) };
+        let Some(refusal) = context.rights().decide(publish.address, &header).refusal else { return Ok(()) };
         if sink == Sink::Broker {
             self.state = ClientFrameState::Cut;
         }
