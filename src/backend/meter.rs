@@ -3,27 +3,38 @@
 //! Once a tenant has worked for a slice of time, its connections queue up, and the first lets every other task run before
 //! it starts the next slice. That needs no timer, so a tenant that is alone keeps all of its speed. Only after a step
 //! that took many slices does it rest, since the others may need several turns to answer one client.
+//!
+//! Tenants whose single steps are costly also queue up with each other, so that many of them cost the rest no more than one.
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tokio_util::sync::ReusableBoxFuture;
 
 const SLICE: Duration = Duration::from_millis(2);
+/// Far more than any read of ordinary messages takes.
+const COSTLY_STEP: Duration = Duration::from_millis(1);
 const LONG_STEP: Duration = Duration::from_millis(12);
 /// A step can look far longer than it was, if the process was stopped meanwhile.
 const LONGEST_REST: Duration = Duration::from_millis(250);
 
+/// The queue of the tenants with costly steps. One for each thread may leave it at a time.
+#[derive(Default)]
+pub struct CostlyQueue(OnceLock<Semaphore>);
+
 /// One tenant's.
 #[derive(Default)]
 pub struct Meter {
+    costly: Arc<CostlyQueue>,
     spent_nanos: AtomicU64,
-    /// 0 unless one was long.
+    /// 0 unless one was costly.
     longest_step_nanos: AtomicU64,
     queue: tokio::sync::Mutex<()>,
 }
@@ -36,7 +47,22 @@ pub struct Metered {
     is_waiting: bool,
 }
 
+impl CostlyQueue {
+    async fn pass(&self, step: Duration) {
+        let places = || Semaphore::new(Handle::current().metrics().num_workers());
+        let _place = self.0.get_or_init(places).acquire().await;
+        match step >= LONG_STEP {
+            true => tokio::time::sleep(step.min(LONGEST_REST)).await,
+            false => tokio::task::yield_now().await,
+        }
+    }
+}
+
 impl Meter {
+    pub fn new(costly: Arc<CostlyQueue>) -> Self {
+        Self { costly, ..Self::default() }
+    }
+
     fn is_spent(&self) -> bool {
         self.spent_nanos.load(Relaxed) >= SLICE.as_nanos() as u64
     }
@@ -46,7 +72,7 @@ impl Meter {
         if self.is_spent() {
             match Duration::from_nanos(self.longest_step_nanos.swap(0, Relaxed)) {
                 Duration::ZERO => tokio::task::yield_now().await,
-                step => tokio::time::sleep(step.min(LONGEST_REST)).await,
+                step => self.costly.pass(step).await,
             }
             self.spent_nanos.store(0, Relaxed);
         }
@@ -65,7 +91,7 @@ impl Metered {
 
     pub fn add(&self, spent: Duration) {
         self.meter.spent_nanos.fetch_add(spent.as_nanos() as u64, Relaxed);
-        if spent >= LONG_STEP {
+        if spent >= COSTLY_STEP {
             self.meter.longest_step_nanos.fetch_max(spent.as_nanos() as u64, Relaxed);
         }
     }
@@ -130,9 +156,21 @@ mod tests {
 
     #[tokio::test]
     async fn a_tenant_with_many_busy_tasks_works_for_one_slice_between_another_tasks_turns() {
-        let (meter, steps) = (Arc::<Meter>::default(), Arc::new(AtomicUsize::new(0)));
+        let meter = Arc::<Meter>::default();
+        assert!(most_steps_between_turns(|| meter.clone()).await <= 2);
+    }
+
+    #[tokio::test]
+    async fn so_do_many_tenants_with_costly_steps() {
+        let costly = Arc::<CostlyQueue>::default();
+        assert!(most_steps_between_turns(|| Meter::new(costly.clone()).into()).await <= 2);
+    }
+
+    async fn most_steps_between_turns(meter: impl Fn() -> Arc<Meter>) -> usize {
+        let steps = Arc::new(AtomicUsize::new(0));
         let busy = |_| {
-            let (mut metered, steps) = (Metered::new(meter.clone()), steps.clone());
+            let (mut metered, steps) = (Metered::new(meter()), steps.clone());
+            metered.add(SLICE);
             tokio::spawn(async move {
                 for _ in 0..5 {
                     metered.join_queue();
@@ -152,6 +190,6 @@ mod tests {
             }
             longest
         });
-        assert!(longest_gap.await.unwrap() <= 2);
+        longest_gap.await.unwrap()
     }
 }

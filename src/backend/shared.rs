@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::gate::Gates;
-use super::meter::Meter;
+use super::meter::{CostlyQueue, Meter};
 use super::pool::Pool;
 use super::weak_map::WeakMap;
 use super::{Budget, EndpointHealth, Metered, ProbeSignals, Topologies};
@@ -18,6 +18,7 @@ pub struct Backends {
     pub(super) budget: Arc<Budget>,
     pub(super) gates: Gates,
     meters: WeakMap<String, Meter>,
+    costly: Arc<CostlyQueue>,
     pub probe_signals: ProbeSignals,
     pub pool: Arc<Pool>,
 }
@@ -34,12 +35,13 @@ impl Backends {
             budget,
             gates: Gates::default(),
             meters: WeakMap::default(),
+            costly: Arc::default(),
             probe_signals: ProbeSignals::default(),
             pool: Pool::start(),
         })
     }
 
     pub fn metered(&self, tenant: &str) -> Metered {
-        Metered::new(self.meters.get_or_insert_with(tenant.to_owned(), Meter::default))
+        Metered::new(self.meters.get_or_insert_with(tenant.to_owned(), || Meter::new(self.costly.clone())))
     }
 }
