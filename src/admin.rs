@@ -9,7 +9,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use http_body_util::Either;
-use hyper::body::Incoming;
 use hyper::header::{ALLOW, CONTENT_SECURITY_POLICY, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Method, Request, StatusCode};
 use tokio::runtime::Handle;
@@ -17,7 +16,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::config::schema::Secret;
 use crate::frontend::http::Credentials;
-use crate::frontend::http::server::{self, Response, respond};
+use crate::frontend::http::server::{self, RequestBody, Response, respond};
 use crate::net::Stream;
 use crate::state::AppState;
 
@@ -42,13 +41,18 @@ pub struct Admin {
 
 impl Admin {
     pub async fn serve(self: Arc<Self>, stream: Stream, peer: IpAddr) {
-        server::serve(stream, move |request| self.clone().answer(request, peer), std::future::pending())
-            .await;
+        server::serve(
+            stream,
+            &self.app.budget,
+            |request| self.clone().answer(request, peer),
+            std::future::pending(),
+        )
+        .await;
     }
 
     async fn answer(
         self: Arc<Self>,
-        request: Request<Incoming>,
+        request: Request<RequestBody>,
         peer: IpAddr,
     ) -> hyper::Response<Either<server::Whole, tap::Events>> {
         let path = request.uri().path();
@@ -103,7 +107,7 @@ impl Admin {
         self.runtimes.iter().map(|runtime| runtime.metrics().num_alive_tasks()).sum()
     }
 
-    async fn denial(&self, request: &Request<Incoming>, peer: IpAddr) -> Option<Response> {
+    async fn denial(&self, request: &Request<RequestBody>, peer: IpAddr) -> Option<Response> {
         let rules = self.app.snapshot();
         let Some(token) = self.token.or(rules.listen.admin_token) else {
             // Tenants connect over loopback too, so listening there does not keep a restricted one out.

@@ -39,6 +39,8 @@ pub enum Purpose {
     Buffers,
     /// Channels, consumers, open transactions and concurrent HTTP requests.
     State,
+    /// What HTTP connections hold before a login has held. They can wait for it.
+    Anonymous,
 }
 
 impl Purpose {
@@ -162,6 +164,7 @@ impl Share {
         match self.group.purpose {
             Purpose::Upstream(_) | Purpose::Clients => levels.fits(more, 1) || levels.fits_as_newcomer(more),
             Purpose::Buffers => is_in_reserve() || by_itself.fits(more, 4),
+            Purpose::Anonymous => levels.group + more < RESERVE / 4 || by_itself.fits(more, 8),
             // There can be many mirrors, so each has less.
             Purpose::Mirror(_) => levels.group + more < RESERVE / 4 || by_itself.fits(more, 1),
             Purpose::State => is_in_reserve() || by_itself.fits(more, 1) || levels.fits_as_newcomer(more),

@@ -14,14 +14,13 @@ mod problem;
 mod send;
 pub mod server;
 mod single;
-mod stream_charge;
 mod upload;
+mod window_charge;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Once};
 
 use http_body_util::Either;
-use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use parking_lot::Mutex;
 use tracing::{Instrument, Span};
@@ -31,7 +30,7 @@ use crate::net::Stream;
 use crate::state::AppState;
 use authentication::Remembered;
 use problem::Problem;
-use server::respond;
+use server::{RequestBody, respond};
 
 pub use credentials::Credentials;
 
@@ -68,11 +67,11 @@ pub async fn serve(app: Arc<AppState>, stream: Stream, peer: SocketAddr) {
     tracing::debug!(parent: span, to = "Open", "client connection");
     // Over HTTP/2 each request is a task of its own.
     let answer = |request| route(connection.clone(), request).instrument(span.clone());
-    server::serve(stream, answer, closing).instrument(span.clone()).await;
+    server::serve(stream, &app.budget, answer, closing).instrument(span.clone()).await;
     tracing::debug!(parent: span, to = "Closed", "client connection");
 }
 
-async fn route(connection: Arc<Connection>, request: Request<Incoming>) -> Response {
+async fn route(connection: Arc<Connection>, request: Request<RequestBody>) -> Response {
     let (head, body) = request.into_parts();
     let (path, is_post) = (head.uri.path(), head.method == Method::POST);
     let result = if let Some(target) = path.strip_prefix("/v1/publish/").filter(|_| is_post) {

@@ -85,7 +85,7 @@ impl Meter {
                 Purpose::Upstream(_) => messages += bytes.saturating_sub(small),
                 Purpose::Clients => bodies += bytes.saturating_sub(small),
                 Purpose::Mirror(_) => mirrors += bytes,
-                Purpose::Buffers | Purpose::State => {}
+                Purpose::Buffers | Purpose::State | Purpose::Anonymous => {}
             }
         }
         messages += bodies - bodies.min(connections * SMALL_BODY);

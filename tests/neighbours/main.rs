@@ -7,15 +7,12 @@ pub mod support;
 use storm::{SIZES, Stage};
 use support::memory::MIB;
 
-/// What docs/performance.md allows past the formula for one thread: the longest line of JSON.
-const FOR_A_COPY: usize = 32 * MIB;
-
 #[test]
-fn beside_all_hogs_memory_stays_bounded_and_a_bystander_has_no_failure() {
+fn beside_all_hogs_memory_stays_within_the_formula_and_a_bystander_has_no_failure() {
     let stage = Stage::start();
     for size in SIZES {
         let outcome = storm::run(&stage, size);
-        let (peak, allowed) = (outcome.peak_bytes, outcome.allowed_bytes + FOR_A_COPY);
+        let (peak, allowed) = (outcome.peak_bytes, outcome.allowed_bytes);
         let memory = format!("{} MiB at the peak, of {} MiB", peak / MIB, allowed / MIB);
         println!("Size {size}, {} connections: {memory}", outcome.connections);
         for (way, record) in &outcome.records {

@@ -15,6 +15,7 @@ mod examples;
 mod failing_upstream;
 mod fairness;
 mod http;
+mod http2;
 mod idle_logins;
 mod import;
 mod import_permissions;

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::thread;
 
-use crate::support::amqp::message;
+use crate::support::amqp::{encode, message};
 use crate::support::memory::MIB;
 use crate::support::process::Keyway;
 use crate::support::scripted::Scripted;
@@ -62,6 +62,38 @@ fn idle_clients_do_not_keep_the_series_of_a_removed_upstream() {
 
 #[test]
 fn idle_http_connections_do_not_keep_old_rules() {
+    assert_keeps_no_old_rules(idle_http);
+}
+
+#[test]
+fn nor_do_unfinished_requests() {
+    let unfinished = |keyway: &Keyway, path: &str, start: &str| {
+        let mut stream = TcpStream::connect(keyway.http).unwrap();
+        let head =
+            "HTTP/1.1\r\nHost: k\r\nAuthorization: Bearer f\r\nExpect: 100-continue\r\nContent-Length: 99";
+        write!(stream, "POST {path} {head}\r\n\r\n{start}").unwrap();
+        stream.read_exact(&mut [0; 12]).unwrap();
+        stream
+    };
+    assert_keeps_no_old_rules(|keyway| {
+        [("/v1/publish/events/k", ""), ("/v1/batch", ""), ("/v1/batch", "{}\n{")]
+            .map(|(path, start)| unfinished(keyway, path, start))
+    });
+}
+
+#[test]
+fn nor_do_unfinished_amqp_messages() {
+    let frames = encode(&message("events", "k", "body").frames(1, 131_072));
+    assert_keeps_no_old_rules(|keyway| {
+        let (mut client, before) = (keyway.client(FAR), keyway.metric("keyway_publishes_total", ""));
+        client.write(&frames[..frames.len() - 2]);
+        eventually("it is admitted", || keyway.metric("keyway_publishes_total", "") > before);
+        client
+    });
+}
+
+/// `connect` is called before each of many reloads, and its connections must last through them all.
+fn assert_keeps_no_old_rules<T>(connect: impl Fn(&Keyway) -> T) {
     const SIZE: usize = 2 * MIB;
     const RELOADS: usize = 30;
     let broker = Scripted::start(131_072, |received| received.ack());
@@ -70,11 +102,11 @@ fn idle_http_connections_do_not_keep_old_rules() {
     let queues = ["a", "b", "c", "d"].map(queue).join(", ");
     let rules = format!(
         "upstreams.ballast = {{ urls = ['stdout:'], user = 'u', password = 'p', declare.queues = [{queues}] }}\n{}",
-        rules_before(&broker, "")
+        rules_before(&broker, "publish_timeout = '600s'")
     );
     let keyway = Keyway::start(&rules);
     let leave_one_behind = |_| {
-        let stream = idle_http(&keyway);
+        let stream = connect(&keyway);
         assert_eq!(keyway.reload(&rules).status, 200);
         stream
     };
@@ -82,7 +114,7 @@ fn idle_http_connections_do_not_keep_old_rules() {
     let baseline = keyway.resident_bytes();
     let _idle: Vec<_> = (0..RELOADS).map(leave_one_behind).collect();
     eventually("the old rules are freed", || keyway.resident_bytes() < baseline + RELOADS * SIZE / 3);
-    assert_eq!(keyway.metric("keyway_connections", "protocol=http"), 3 + RELOADS as u64);
+    assert!(keyway.metric("keyway_connections", "") >= 3 + RELOADS as u64);
 }
 
 #[test]

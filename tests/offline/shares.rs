@@ -1,6 +1,6 @@
 //! What a tenant meets at the end of its share of memory.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::support::amqp::{Amqp, Channel, Class, Event, channel, encode, message};
-use crate::support::eventually;
 use crate::support::memory::MIB;
 use crate::support::process::Keyway;
 use crate::support::scripted::Scripted;
 use crate::support::tunnel::{Tunnel, Weather};
+use crate::support::{PATIENCE, eventually};
 use crate::{FAR, NEAR, rules_before};
 
 const BUDGET: usize = 4 * MIB;
@@ -115,7 +115,27 @@ fn long_json_takes_little_more_memory_than_its_text() {
         });
     }
     let grown = (keyway.peak_resident_bytes() - baseline) / MIB;
-    assert!(grown < 80, "{grown} MiB");
+    assert!(grown < 40, "{grown} MiB");
+}
+
+#[test]
+fn requests_whose_headers_outgrow_their_text_do_not_all_wait() {
+    let (broker, _held) = Scripted::holding();
+    let keyway = start(&broker, "600s");
+    // Each zero takes two bytes here, and nine in a message.
+    let headers = format!("Amqp-Headers: {{\"a\":[{}0]}}", "0,".repeat(12_000));
+    let request = format!(
+        "POST /v1/publish/events/k HTTP/1.1\r\nHost: k\r\nAuthorization: Bearer f\r\n{headers}\r\n\r\n"
+    );
+    let send =
+        |_| TcpStream::connect(keyway.http).inspect(|mut it| it.write_all(request.as_bytes()).unwrap());
+    let mut waiting = Vec::from_iter((0..100).map(send));
+    let mut last = waiting.pop().unwrap().unwrap();
+    last.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut status = [0; 12];
+    last.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 503");
+    assert!((keyway.metric("keyway_buffered_bytes", "") as usize) < BUDGET);
 }
 
 #[test]

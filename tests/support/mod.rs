@@ -2,6 +2,7 @@
 
 pub mod amqp;
 pub mod broker;
+pub mod http2;
 pub mod memory;
 pub mod node;
 pub mod openapi;

@@ -39,11 +39,13 @@ impl Level {
         let _perhaps_taken = self.turn.compare_exchange(from, to, Relaxed, Relaxed);
     }
 
+    pub fn next(&self) -> Option<Arc<Share>> {
+        self.next.lock().as_ref().filter(|(_, asked)| asked.elapsed() < PLACE_KEPT)?.0.upgrade()
+    }
+
     /// A share that waits for the turn and holds less than `share`. It goes first, or a busy share would never let go.
     pub fn ahead_of(&self, share: &Share) -> Option<Arc<Share>> {
-        let next = self.next.lock();
-        let (next, _) = next.as_ref().filter(|(_, asked)| asked.elapsed() < PLACE_KEPT)?;
-        next.upgrade().filter(|next| !std::ptr::eq(&**next, share) && next.used() < share.used())
+        self.next().filter(|next| !std::ptr::eq(&**next, share) && next.used() < share.used())
     }
 
     pub fn wait_for_turn(&self, share: &Arc<Share>) {

@@ -69,9 +69,11 @@ impl Permit {
         self.highest_turn().is_some()
     }
 
-    /// One that counts for the tenant's other shares too.
-    pub fn shared_turn(&self) -> Option<Turn> {
-        self.highest_turn().filter(|level| [TENANT, TOTAL].contains(level)).map(|level| Turn(level as u8))
+    /// One that a message in another share is waiting for.
+    pub fn awaited_turn(&self) -> Option<Turn> {
+        let is_awaited = |&level: &usize| self.share.all_levels()[level].next().is_some();
+        let level = self.highest_turn().filter(|level| [TENANT, TOTAL].contains(level)).filter(is_awaited)?;
+        Some(Turn(level as u8))
     }
 
     #[inline]

@@ -114,8 +114,8 @@ fn buffers_keep_no_turn_from_the_message_that_would_free_them() {
     }
 }
 
-#[test]
-fn a_body_with_the_tenants_turn_does_not_wait_for_a_message_that_needs_it() {
+#[tokio::test(start_paused = true)]
+async fn a_body_with_the_tenants_turn_does_not_wait_for_a_message_that_needs_it() {
     let budget = Budget::new(LIMIT);
     let (uploads, upstream) = (budget.share(Purpose::Clients, "acme"), share(&budget, "a", "acme"));
     let _held = Permit::of(upstream.clone(), 24 * MIB);
@@ -123,7 +123,7 @@ fn a_body_with_the_tenants_turn_does_not_wait_for_a_message_that_needs_it() {
     let body = arrive(&uploads, LARGEST);
     assert!(body.bytes() == LARGEST && !unfinished.try_grow(MIB, Claim::Usual));
     assert!(!Permit::new(upstream.clone()).try_grow(LARGEST, Claim::Moved(None)));
-    assert!(Permit::new(upstream).try_grow(LARGEST, Claim::Moved(body.shared_turn())));
+    assert!(Permit::new(upstream).try_grow(LARGEST, Claim::Moved(body.awaited_turn())));
 }
 
 #[test]

@@ -1,20 +1,23 @@
 //! Which tenant a request is from, and charging the request to it.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 
 use constant_time_eq::constant_time_eq;
 use futures_util::future::poll_immediate;
-use hyper::body::{Body, Incoming};
+use hyper::HeaderMap;
+use hyper::body::Body;
 use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{HeaderMap, Version};
 
-use super::stream_charge::StreamCharge;
+use super::server::RequestBody;
+use super::window_charge::WindowCharge;
 use super::{Connection, Credentials, Problem};
 use crate::auth::Principal;
 use crate::backend::Purpose;
 use crate::frontend::link_cache::LinkCache;
+use crate::state::AppState;
 
 /// The last caller on a connection. The next is nearly always the same.
 #[derive(Default)]
@@ -26,6 +29,7 @@ pub struct Remembered {
 
 /// The sender of one request.
 pub struct Caller<'a> {
+    pub(super) connection: &'a Connection,
     pub principal: Arc<Principal>,
     pub headers: &'a HeaderMap,
     pub vhost: &'a Option<String>,
@@ -33,36 +37,66 @@ pub struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     pub(super) async fn of(
-        connection: &Connection,
+        connection: &'a Connection,
         head: &'a Parts,
-        body: &Incoming,
+        body: &RequestBody,
         vhost: &'a Option<String>,
-    ) -> Result<(Self, StreamCharge), Problem> {
+    ) -> Result<(Self, WindowCharge), Problem> {
         let (headers, budget) = (&head.headers, &connection.app.budget);
         let mut login = pin!(authenticate(connection, headers, vhost));
-        if head.version != Version::HTTP_2 {
-            return Ok((Self { principal: login.await?, headers, vhost }, StreamCharge::default()));
+        let Some(account) = body.account() else {
+            return Ok((
+                Self { connection, principal: login.await?, headers, vhost },
+                WindowCharge::default(),
+            ));
+        };
+        if body.is_refused() {
+            return Err(Problem::too_many_streams());
         }
         let principal = match poll_immediate(&mut login).await {
             Some(principal) => principal?,
             None => {
                 // Anyone can claim a tenant's name, so until the login holds this is charged to none.
-                let mut unverified = StreamCharge::new(head, budget.share(Purpose::State, ""))?;
+                let mut unverified = WindowCharge::new(budget.share(Purpose::State, ""));
                 unverified.cover_body(body.size_hint().upper().map_or(usize::MAX, |size| size as usize))?;
                 login.await?
             }
         };
-        let charge = StreamCharge::new(head, principal.state_share(budget).clone())?;
-        Ok((Self { principal, headers, vhost }, charge))
+        account.move_to(principal.state_share(budget));
+        let charge = WindowCharge::new(principal.state_share(budget).clone());
+        Ok((Self { connection, principal, headers, vhost }, charge))
+    }
+
+    pub fn app(&self) -> &'a AppState {
+        &self.connection.app
     }
 
     /// Moves to the rules that have come since it was authenticated.
     #[inline]
-    pub(super) async fn renew(&mut self, connection: &Connection) -> Result<(), Problem> {
-        if !is_current(connection, &self.principal) {
-            self.principal = Box::pin(authenticate(connection, self.headers, self.vhost)).await?;
+    pub async fn renew(&mut self) -> Result<(), Problem> {
+        if !is_current(self.connection, &self.principal) {
+            self.principal = Box::pin(authenticate(self.connection, self.headers, self.vhost)).await?;
         }
         Ok(())
+    }
+
+    /// So that a long wait does not keep old rules in memory.
+    #[inline]
+    pub async fn renewing_during<T>(&mut self, wait: impl Future<Output = T>) -> T {
+        // Most waits end at once, and need no more than their own future.
+        tokio::select! {
+            biased;
+            done = wait => done,
+            never = async { Box::pin(self.keep_renewing()).await } => match never {},
+        }
+    }
+
+    async fn keep_renewing(&mut self) -> Infallible {
+        loop {
+            let changed = self.app().changed();
+            let _told_at_its_next_message = self.renew().await;
+            changed.await;
+        }
     }
 }
 

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use hyper::StatusCode;
-use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
@@ -18,7 +17,7 @@ use super::authentication::Caller;
 use super::long_json::{self, Json};
 use super::options::Options;
 use super::send::{Outgoing, send};
-use super::server::respond_with;
+use super::server::{RequestBody, respond_with};
 use super::upload::Upload;
 use super::{Connection, Problem, body};
 use crate::backend::{Claim, LEAST_BYTES_PER_SECOND, Permit};
@@ -36,20 +35,20 @@ const OVERHEAD: usize = 64 << 10;
 pub(super) async fn publish(
     connection: Arc<Connection>,
     head: Parts,
-    mut body: Incoming,
+    mut body: RequestBody,
 ) -> Result<hyper::Response<ResultLines>, Problem> {
     let (Options { mandatory, vhost }, app) = (Options::parse(head.uri.query())?, connection.app.clone());
-    let (Caller { principal, .. }, mut request_charge) =
-        Caller::of(&connection, &head, &body, &vhost).await?;
+    let (mut caller, mut request_charge) = Caller::of(&connection, &head, &body, &vhost).await?;
     request_charge.cover_body(usize::MAX)?;
     let (mut charge, mut start) =
-        (Permit::new(principal.state_share(&app.budget).clone()), Upload::default());
+        (Permit::new(caller.principal.state_share(&app.budget).clone()), Upload::default());
     while !charge.try_grow(OVERHEAD, Claim::Optional) {
-        start.wait(charge.share().clone().changed(), &principal, &app).await?;
+        start.wait(charge.share().clone().changed(), &mut caller).await?;
     }
     // Asking for the body is what sends `100 Continue`, and that must come before the response.
-    let first =
-        timeout(body::TIMEOUT, body::next_piece(&mut body, &app)).await.map_err(|_| body::too_slow())??;
+    let first = timeout(body::TIMEOUT, body::next_piece(&mut body, &app));
+    let first = caller.renewing_during(first).await.map_err(|_| body::too_slow())??;
+    let Caller { principal, .. } = caller;
     let share = principal.clients_share(&app.budget);
     let (results, lines) = results::channel(share.clone());
     let (pending, metered) = (
@@ -57,19 +56,18 @@ pub(super) async fn publish(
         app.backends.metered(&principal.caller.name),
     );
     let read = metered.run(async move {
-        let (_charges, caller) =
-            ((request_charge, charge), Caller { principal, headers: &head.headers, vhost: &vhost });
+        let (_charges, caller) = (
+            (request_charge, charge),
+            Caller { connection: &connection, principal, headers: &head.headers, vhost: &vhost },
+        );
         let (lines, upload, checkpoint) = (Lines::default(), Upload::default(), None);
-        BatchReader { connection: &connection, caller, mandatory, pending, lines, upload, checkpoint }
-            .run(first, body)
-            .await;
+        BatchReader { caller, mandatory, pending, lines, upload, checkpoint }.run(first, body).await;
     });
     tokio::spawn(read.in_current_span());
     Ok(respond_with(StatusCode::OK, "application/x-ndjson", lines))
 }
 
 struct BatchReader<'a> {
-    connection: &'a Connection,
     caller: Caller<'a>,
     mandatory: Option<bool>,
     pending: PendingLines,
@@ -81,15 +79,19 @@ struct BatchReader<'a> {
 }
 
 impl BatchReader<'_> {
-    async fn run(mut self, first: Option<Bytes>, mut body: Incoming) {
-        let app = &self.connection.app;
+    async fn run(mut self, first: Option<Bytes>, mut body: RequestBody) {
+        let app = self.caller.app();
         let read = async {
             let mut next = first;
             while let Some(piece) = next {
                 self.take(&piece).await?;
                 drop(piece);
                 let piece = timeout(body::TIMEOUT, body::next_piece(&mut body, app));
-                next = self.pending.meanwhile(piece).await.map_err(|_| body::too_slow())??;
+                next = self
+                    .caller
+                    .renewing_during(self.pending.meanwhile(piece))
+                    .await
+                    .map_err(|_| body::too_slow())??;
             }
             // The last line needs no line break, but only if the body really ended there.
             if self.lines.is_mid_line() { self.take(b"\n").await } else { Ok(()) }
@@ -110,26 +112,23 @@ impl BatchReader<'_> {
 
     /// An error ends the batch, as its last result.
     async fn take(&mut self, mut piece: &[u8]) -> Result<(), Problem> {
-        let (connection, app) = (self.connection, &self.connection.app);
         if self.pending.results.is_unread() {
             return Err(Problem::bad_request("the caller hung up"));
         }
-        if app.is_closing() {
+        if self.caller.app().is_closing() {
             return Err(Problem::shutting_down());
         }
-        let room = timeout(body::TIMEOUT, self.pending.results.room()).await;
+        let room = self.caller.renewing_during(timeout(body::TIMEOUT, self.pending.results.room())).await;
         room.map_err(|_| Problem::bad_request("too many results are unread"))?;
         while !piece.is_empty() {
             while self.pending.is_full() {
-                self.pending.pass_on_oldest().await;
+                self.caller.renewing_during(self.pending.pass_on_oldest()).await;
             }
             let limit = body::json_limit(self.caller.principal.snapshot.limits.max_http_body());
             if let Some((buffer, more)) = self.lines.buffer_for(piece, limit) {
-                self.pending
-                    .meanwhile(self.upload.reserve(buffer, more, limit, &self.caller.principal, app))
-                    .await?;
+                self.pending.meanwhile(self.upload.reserve(buffer, more, limit, &mut self.caller)).await?;
             }
-            self.caller.renew(connection).await?;
+            self.caller.renew().await?;
             let Some(line) = self.lines.feed(&mut piece, limit) else { break };
             let upload = std::mem::take(&mut self.upload);
             self.checkpoint = None;
@@ -140,8 +139,7 @@ impl BatchReader<'_> {
             match json.and_then(|json| outgoing_of(json, self.mandatory)).transpose() {
                 None => {}
                 Some(Ok(outgoing)) => {
-                    let sent =
-                        self.pending.meanwhile(send(connection, &mut self.caller, outgoing, upload)).await;
+                    let sent = self.pending.meanwhile(send(&mut self.caller, outgoing, upload)).await;
                     self.pending.push(sent);
                 }
                 Some(Err(problem)) => self.pending.push(Err(problem)),

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use tokio::time::{Instant, sleep_until};
 
+use super::authentication::Caller;
 use super::problem::{Kind, Problem};
-use super::stream_charge::StreamCharge;
+use super::server::RequestBody;
 use super::upload::{UNCHARGED, Upload};
-use crate::auth::Principal;
+use super::window_charge::WindowCharge;
 use crate::state::AppState;
 
 /// For a whole body, or for each piece of a batch.
@@ -37,7 +38,7 @@ pub fn line_too_slow() -> Problem {
 }
 
 /// `None` at the end of the body.
-pub async fn next_piece(body: &mut Incoming, app: &AppState) -> Result<Option<Bytes>, Problem> {
+pub async fn next_piece(body: &mut RequestBody, app: &AppState) -> Result<Option<Bytes>, Problem> {
     let frame = (app.unless_closing(body.frame()).await)
         .ok_or_else(Problem::shutting_down)?
         .transpose()
@@ -46,30 +47,37 @@ pub async fn next_piece(body: &mut Incoming, app: &AppState) -> Result<Option<By
 }
 
 /// The budget is charged as bytes arrive, so a caller that only announces a body takes none of it.
+///
+/// `limit_for` gives the limit from `max_message_bytes`. The caller is left with the rules that the body was judged by.
 pub async fn read_whole(
-    mut body: Incoming,
-    limit: usize,
-    charge: &mut StreamCharge,
-    principal: &Principal,
-    app: &AppState,
+    mut body: RequestBody,
+    limit_for: impl Fn(usize) -> usize,
+    charge: &mut WindowCharge,
+    caller: &mut Caller<'_>,
 ) -> Result<WholeBody, Problem> {
-    let announced = body.size_hint();
-    let most = announced.exact().map_or(limit, |size| size as usize);
+    let (announced, app) = (body.size_hint(), caller.app());
+    let limit = |caller: &Caller<'_>| limit_for(caller.principal.snapshot.limits.max_http_body());
     let (mut size, mut bytes, mut upload, mut started) =
         (announced.lower(), Vec::new(), Upload::default(), None);
-    while size <= limit as u64 && !body.is_end_stream() {
+    while size <= limit(caller) as u64 && !body.is_end_stream() {
         // Most bodies are there at once, and need no timer.
         let deadline = async {
             Box::pin(sleep_until(*started.get_or_insert_with(Instant::now) + TIMEOUT + upload.waited)).await
         };
-        let piece = tokio::select! { biased; piece = next_piece(&mut body, app) => piece?, () = deadline => return Err(too_slow()) };
+        let piece = tokio::select! {
+            biased;
+            piece = caller.renewing_during(next_piece(&mut body, app)) => piece?,
+            () = deadline => return Err(too_slow()),
+        };
+        caller.renew().await?;
         let Some(piece) = piece else { break };
         size = size.max((bytes.len() + piece.len()) as u64);
-        if size <= limit as u64 {
+        if size <= limit(caller) as u64 {
             // A longer body may have to wait for room, with the rest of it unread.
-            let held = bytes.len() + piece.len();
+            let (held, most) =
+                (bytes.len() + piece.len(), announced.exact().map_or(limit(caller), |it| it as usize));
             charge.cover_body(if held > UNCHARGED { most } else { held })?;
-            upload.reserve(&mut bytes, piece.len(), most, principal, app).await?;
+            upload.reserve(&mut bytes, piece.len(), most, caller).await?;
             bytes.extend_from_slice(&piece);
         }
     }

@@ -5,7 +5,6 @@ mod request;
 use std::borrow::Cow;
 
 use hyper::StatusCode;
-use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -16,7 +15,7 @@ use super::body::{self, WholeBody};
 use super::draft::Draft;
 use super::problem::{Kind, shortened};
 use super::send::{Outgoing, send};
-use super::server::{Response, respond};
+use super::server::{RequestBody, Response, respond};
 use super::{Connection, Problem, long_json};
 use crate::backend::CloseKind;
 use crate::policy::Reason;
@@ -58,7 +57,7 @@ pub async fn publish(
     connection: &Connection,
     target: (&str, &str),
     head: &Parts,
-    body: Incoming,
+    body: RequestBody,
 ) -> Response {
     let reply = |status, body: Value| respond(status, "application/json", body.to_string());
     let error = |status, error: &str, reason: Value| reply(status, json!({"error": error, "reason": reason}));
@@ -101,17 +100,16 @@ async fn try_publish(
     connection: &Connection,
     (vhost, exchange): (&str, &str),
     head: &Parts,
-    body: Incoming,
+    body: RequestBody,
 ) -> Result<bool, Rejection> {
     let vhost = Some(percent_decode_str(vhost).decode_utf8_lossy().into_owned());
     let (mut caller, mut charge) = Caller::of(connection, head, &body, &vhost).await?;
-    let limit = body::json_limit(caller.principal.snapshot.limits.max_http_body());
     let WholeBody { size, bytes, upload } =
-        body::read_whole(body, limit, &mut charge, &caller.principal, &connection.app).await?;
+        body::read_whole(body, body::json_limit, &mut charge, &mut caller).await?;
+    let limit = body::json_limit(caller.principal.snapshot.limits.max_http_body());
     if size > limit as u64 {
         return Err(Problem::too_long(limit).into());
     }
-    caller.renew(connection).await?;
 
     let parse = async move {
         let mut request = Request::parse(long_json::split(bytes.into()).await?)?;
@@ -130,6 +128,8 @@ async fn try_publish(
         ))
     };
     let outgoing = connection.app.backends.metered(&caller.principal.caller.name).run(parse).await?;
-    let sent = send(connection, &mut caller, outgoing, upload).await?;
+    caller.renew().await?;
+    let sent = send(&mut caller, outgoing, upload).await?;
+    drop(caller);
     Ok(sent.outcome(&connection.app.metrics).await?.is_routed)
 }

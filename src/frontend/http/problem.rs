@@ -114,6 +114,10 @@ impl Problem {
         Self::unavailable("this tenant's share of max_buffered_bytes is in use, and no room came in time")
     }
 
+    pub fn too_many_streams() -> Self {
+        Self::unavailable("the open HTTP/2 requests exceed their share of max_buffered_bytes")
+    }
+
     pub fn too_long(limit: usize) -> Self {
         Self::new(
             Kind::Refused(Reason::TooLarge),

@@ -75,14 +75,13 @@ pub struct Published {
 /// Waits for room in the budget, for up to `publish_timeout`. `upload` has covered the message so far.
 #[inline]
 pub(super) async fn send(
-    connection: &Connection,
     caller: &mut Caller<'_>,
     mut outgoing: Outgoing,
     mut upload: Upload,
 ) -> Result<Sent, Problem> {
-    let mut turn = None;
+    let (connection, mut turn) = (caller.connection, None);
     loop {
-        let may_wait = upload.cover(outgoing.held(), &caller.principal, &connection.app);
+        let may_wait = upload.cover(outgoing.held(), caller);
         match try_send(connection, &caller.principal, &mut outgoing, &mut upload, turn).map_err(|stop| *stop)
         {
             Ok(sent) => return Ok(sent),
@@ -93,23 +92,20 @@ pub(super) async fn send(
                     "the upstream is down or blocked, and this tenant's share of max_buffered_bytes is in use",
                 ));
             }
-            // Only now, so that a sick upstream never gets the turn.
+            // The message that it waits for may be waiting for it. This comes second, so a sick upstream never gets the turn.
             Err(Stop::Pause(_))
                 if turn.is_none()
-                    && let own @ Some(_) = upload.permit.as_ref().and_then(Permit::shared_turn) =>
+                    && let own @ Some(_) = upload.permit.as_ref().and_then(Permit::awaited_turn) =>
             {
                 turn = own;
                 continue;
             }
             Err(Stop::Pause(_)) if !may_wait => return Err(Problem::buffer_full()),
-            Err(Stop::Pause(pause)) => {
-                Box::pin(upload.wait(pause.wait(), &caller.principal, &connection.app)).await?
-            }
+            Err(Stop::Pause(pause)) => Box::pin(upload.wait(pause.wait(), caller)).await?,
             Err(Stop::Refusal(refusal)) => return Err((*refusal).into()),
             Err(Stop::Malformed(error)) => return Err(Problem::bad_request(error)),
         }
         turn = None;
-        caller.renew(connection).await?;
     }
 }
 

@@ -1,7 +1,13 @@
 //! HTTP/1.1 and HTTP/2 on one socket, for the publish API and the admin listener alike.
 
+mod account;
+mod bodies;
+mod frames;
+mod intake;
+
 use std::convert::Infallible;
-use std::pin::pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -9,16 +15,22 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use http_body_util::{BodyExt, Full};
+use http_body_util::Full;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::service::service_fn;
-use hyper::{Request, StatusCode};
+use hyper::{HeaderMap, Request, StatusCode, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 
-use crate::net::Lingering;
-use crate::net::Stream;
+use crate::backend::Budget;
+use crate::net::{Lingering, Stream};
+use account::{Account, Ticket};
+use bodies::ReplyBody;
+use intake::Intake;
+
+pub use account::COVERED_BODY;
+pub use bodies::RequestBody;
 
 /// For the head of a connection's first request.
 const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,21 +50,22 @@ pub type Response = hyper::Response<Whole>;
 /// Once `closing` is ready, the requests under way are answered and the connection is closed.
 pub async fn serve<F, B>(
     stream: Stream,
-    answer: impl Fn(Request<Incoming>) -> F,
+    budget: &Arc<Budget>,
+    answer: impl Fn(Request<RequestBody>) -> F,
     closing: impl Future<Output = ()>,
 ) where
     F: Future<Output = hyper::Response<B>> + Send + 'static,
-    B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + Unpin + 'static,
 {
     let has_asked = AtomicBool::new(false);
-    let under_way = Arc::new(());
-    let service = service_fn(|request| {
+    let (under_way, account) = (Arc::new(()), Account::new(budget));
+    let service = service_fn(|mut request: Request<Incoming>| {
         has_asked.store(true, Relaxed);
-        // The reply's body keeps the token, so it counts for as long as that streams.
-        let token = under_way.clone();
-        answer(request).map(|response| {
-            Ok::<_, Infallible>(response.map(|body| body.map_err(move |error| (&token, error).1)))
-        })
+        let ticket = (request.version() == Version::HTTP_2).then(|| open_ticket(&mut request, &account));
+        let (request, _under_way) =
+            (request.map(|body| RequestBody::new(body, ticket.clone())), under_way.clone());
+        answer(request)
+            .map(|reply| Ok::<_, Infallible>(reply.map(|body| ReplyBody { body, ticket, _under_way })))
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     // One buffer for a reply's head and body is cheaper than a vectored write, for bodies as small as ours.
@@ -72,7 +85,8 @@ pub async fn serve<F, B>(
     http2.max_send_buf_size(STREAM_SEND_BYTES);
     http2.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32);
 
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(Lingering::new(stream)), service));
+    let intake = Intake::new(Lingering::new(stream), account.clone(), Arc::downgrade(&under_way));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(intake), service));
     // Gives the time that is left for writing the last reply.
     let ending = async {
         let idleness = async {
@@ -89,7 +103,7 @@ pub async fn serve<F, B>(
     let mut ending = FuturesUnordered::from_iter([ending]);
     let result = tokio::select! {
         biased;
-        result = connection.as_mut() => result,
+        result = in_turns(connection.as_mut(), &account) => result,
         Some(grace) = ending.next() => {
             connection.as_mut().graceful_shutdown();
             // hyper would wait for ever for the rest of a request's head.
@@ -99,12 +113,36 @@ pub async fn serve<F, B>(
                 }
                 tokio::time::sleep(grace).await;
             };
-            tokio::select! { biased; result = connection => result, () = is_done => Ok(()) }
+            tokio::select! { biased; result = in_turns(connection, &account) => result, () = is_done => Ok(()) }
         }
     };
     if let Err(error) = result {
         tracing::debug!(cause = error.to_string(), "HTTP connection broken off");
     }
+}
+
+fn in_turns<F: Future>(mut connection: Pin<&mut F>, account: &Account) -> impl Future<Output = F::Output> {
+    poll_fn(move |cx| {
+        account.next_turn();
+        connection.as_mut().poll(cx)
+    })
+}
+
+fn open_ticket(request: &mut Request<Incoming>, account: &Arc<Account>) -> Arc<Ticket> {
+    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 128);
+    let path = request.uri().path_and_query().map_or(0, |it| it.as_str().len());
+    let ticket = account.open(path + fields.sum::<usize>());
+    if ticket.is_refused {
+        *request.headers_mut() = HeaderMap::new();
+    }
+    // Copies, since each part of the head keeps the whole buffer that it was read into.
+    for value in request.headers_mut().values_mut() {
+        *value = HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone());
+    }
+    if let Some(Ok(uri)) = request.uri().path_and_query().map(|it| it.as_str().parse()) {
+        *request.uri_mut() = uri;
+    }
+    ticket.into()
 }
 
 pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use hyper::{HeaderMap, StatusCode};
 use percent_encoding::{percent_decode, percent_decode_str};
@@ -12,7 +11,7 @@ use super::body::{WholeBody, read_whole};
 use super::draft::Draft;
 use super::options::Options;
 use super::send::{Outgoing, send};
-use super::server::{Response, respond};
+use super::server::{RequestBody, Response, respond};
 use super::{Connection, Problem};
 use crate::wire::address::Address;
 use crate::wire::content::Property;
@@ -23,7 +22,7 @@ pub async fn publish(
     connection: &Connection,
     target: &str,
     head: &Parts,
-    body: Incoming,
+    body: RequestBody,
 ) -> Result<Response, Problem> {
     let Options { mandatory, vhost } = Options::parse(head.uri.query())?;
     let (mut caller, mut charge) = Caller::of(connection, head, &body, &vhost).await?;
@@ -31,13 +30,7 @@ pub async fn publish(
     if exchange.is_empty() {
         return Err(Problem::bad_request("name an exchange, or `amq.default`"));
     }
-    let limit = caller.principal.snapshot.limits.max_http_body();
-    let WholeBody { size, bytes, upload } =
-        read_whole(body, limit, &mut charge, &caller.principal, &connection.app).await?;
-    // With rules that raised the limit meanwhile, a body that was cut short would pass.
-    if size <= limit as u64 {
-        caller.renew(connection).await?;
-    }
+    let WholeBody { size, bytes, upload } = read_whole(body, |limit| limit, &mut charge, &mut caller).await?;
 
     let outgoing = {
         let [exchange, key] = &[exchange, key].map(|part| match part.contains('%') {
@@ -46,7 +39,8 @@ pub async fn publish(
         });
         Outgoing::new(Address { exchange, key }, &draft_of(&head.headers)?, bytes, size, mandatory)
     };
-    let sent = send(connection, &mut caller, outgoing, upload).await?;
+    let sent = send(&mut caller, outgoing, upload).await?;
+    drop(caller);
     let published = sent.outcome(&connection.app.metrics).await?;
     let mut line = Vec::with_capacity(96);
     line.push(b'{');

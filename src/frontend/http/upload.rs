@@ -1,11 +1,12 @@
 //! Charging a body, or a line of a batch, while it arrives.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::authentication::Caller;
 use super::problem::Problem;
-use crate::auth::Principal;
 use crate::backend::{Claim, Permit, Share};
 use crate::state::AppState;
 
@@ -27,29 +28,27 @@ impl Upload {
         buffer: &mut Vec<u8>,
         more: usize,
         most: usize,
-        principal: &Principal,
-        app: &AppState,
+        caller: &mut Caller<'_>,
     ) -> Result<(), Problem> {
         while buffer.len() + more > UNCHARGED {
-            let new = || Permit::of(principal.clients_share(&app.budget).clone(), buffer.capacity());
+            let new = || Permit::of(clients_share(caller), buffer.capacity());
             let permit = self.permit.get_or_insert_with(new);
             if permit.try_reserve(buffer, more, most, Claim::Usual) {
                 break;
             }
             let changed = permit.share().clone().changed();
-            Box::pin(self.wait(changed, principal, app)).await?;
+            Box::pin(self.wait(changed, caller)).await?;
         }
         Ok(())
     }
 
     /// For a message that is held already, whether or not there is room. False if it has outgrown its request's text
     /// by more than there is room for, and so must not wait.
-    pub fn cover(&mut self, bytes: usize, principal: &Principal, app: &AppState) -> bool {
+    pub fn cover(&mut self, bytes: usize, caller: &Caller<'_>) -> bool {
         if bytes <= UNCHARGED && self.permit.is_none() {
             return true;
         }
-        let permit =
-            self.permit.get_or_insert_with(|| Permit::new(principal.clients_share(&app.budget).clone()));
+        let permit = self.permit.get_or_insert_with(|| Permit::new(clients_share(caller)));
         let more = bytes.saturating_sub(permit.bytes());
         let may_wait = more <= 2 * UNCHARGED || permit.try_grow(more, Claim::Usual);
         permit.resize(bytes);
@@ -66,18 +65,21 @@ impl Upload {
     pub async fn wait(
         &mut self,
         room: impl Future<Output = ()>,
-        principal: &Principal,
-        app: &AppState,
+        caller: &mut Caller<'_>,
     ) -> Result<(), Problem> {
-        if self.waited >= principal.snapshot.limits.publish_timeout {
+        if self.waited >= caller.principal.snapshot.limits.publish_timeout {
             return Err(Problem::buffer_full());
         }
-        if app.is_closing() {
+        if caller.app().is_closing() {
             return Err(Problem::shutting_down());
         }
         let started = Instant::now();
         room.await;
         self.waited += started.elapsed();
-        Ok(())
+        caller.renew().await
     }
+}
+
+fn clients_share(caller: &Caller<'_>) -> Arc<Share> {
+    caller.principal.clients_share(&caller.app().budget).clone()
 }

@@ -23,6 +23,7 @@ const fn kind(visit: Visit, clients: usize) -> Kind {
 
 const KINDS: &[Kind] = &[
     kind(http::unread_results, 1),
+    kind(http::unread_refusals, 4),
     kind(http::unfinished_line, 2),
     kind(http::bulk_batch, 1),
     // Each reload finds new ones, which have seen only the rules that it replaces.

@@ -1,6 +1,6 @@
 //! Bad neighbours that speak HTTP.
 
-use std::io::{self, Read, Write};
+use std::io::{self};
 use std::net::TcpStream;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -10,56 +10,28 @@ use serde_json::json;
 use super::Storm;
 use super::rules::{BULK, HOARDER, ODD};
 use super::socket::Socket;
-use crate::support::PATIENCE;
+use crate::support::http2::{self, DATA, END_HEADERS, END_STREAM, HEADERS, frame};
 use crate::support::memory::MIB;
 use crate::support::process::basic;
 
-// HTTP/2's frame types and flags.
-const DATA: u8 = 0;
-const HEADERS: u8 = 1;
-const SETTINGS: u8 = 4;
-const WINDOW_UPDATE: u8 = 8;
-const END_STREAM: u8 = 1;
-const ACK: u8 = 1;
-const END_HEADERS: u8 = 4;
-
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-}
-
-/// Gives a connection whose window has room for all that a hog sends.
-fn open_http2(storm: &Storm) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(storm.keyway.http)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(&[b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &frame(SETTINGS, 0, 0, &[])[..]].concat())?;
-    let mut head = [0; 9];
-    while head[3] != WINDOW_UPDATE {
-        stream.read_exact(&mut head)?;
-        stream.read_exact(&mut vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize])?;
-    }
-    stream.write_all(&frame(SETTINGS, ACK, 0, &[]))?;
-    Ok(stream)
-}
-
 /// 256 batches of bad lines, whose results are fifty times as long. It never opens its window for them.
 pub fn unread_results(storm: &Storm, _: usize) -> io::Result<()> {
-    let authorization = basic(HOARDER);
-    let fields = [
-        (":method", "POST"),
-        (":scheme", "http"),
-        (":authority", "keyway"),
-        (":path", "/v1/batch"),
-        ("authorization", &authorization),
-    ];
-    let literal = |(name, value): (&str, &str)| {
-        [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
-    };
-    let (head, lines) = (fields.map(literal).concat(), b"x\n".repeat(2048));
-    let mut socket = Socket::new(storm, open_http2(storm).expect("keyway speaks HTTP/2"));
-    for stream in (1..).step_by(2).take(256) {
+    let (head, lines) = (http2::post("/v1/batch", Some(HOARDER)), b"x\n".repeat(2048));
+    let mut socket =
+        Socket::new(storm, http2::open(storm.keyway.http, 65_535).expect("keyway speaks HTTP/2"));
+    for stream in http2::streams(256) {
         socket.send(&frame(HEADERS, END_HEADERS, stream, &head))?;
         socket.send(&frame(DATA, END_STREAM, stream, &lines))?;
     }
+    socket.stay()
+}
+
+/// With no login: 256 requests whose replies it has no window for.
+pub fn unread_refusals(storm: &Storm, _: usize) -> io::Result<()> {
+    let head = http2::post("/v1/batch", None);
+    let mut socket = Socket::new(storm, http2::open(storm.keyway.http, 0).expect("keyway speaks HTTP/2"));
+    http2::streams(256)
+        .try_for_each(|stream| socket.send(&frame(HEADERS, END_HEADERS | END_STREAM, stream, &head)))?;
     socket.stay()
 }
 
