@@ -93,6 +93,8 @@ pub struct Client {
 /// A try at a broker that has no node up, or that turns the login down.
 pub struct FailedDial {
     pub at: Millis,
+    /// Later than `at`, if the broker was stalled.
+    pub failed_at: Millis,
     pub broker: usize,
     pub cause: DialFailure,
 }

@@ -103,6 +103,7 @@ impl net::Network for Network {
                     if nodes.all(|(other, until)| other.broker != NODES[node].broker || at < until) {
                         state.failed_dials.push(FailedDial {
                             at,
+                            failed_at: at,
                             broker: NODES[node].broker,
                             cause: DialFailure::NodeIsDown(node),
                         });

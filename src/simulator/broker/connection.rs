@@ -178,6 +178,7 @@ impl Connection {
                         };
                         cx.history.failed_dials.push(FailedDial {
                             at: record.used_at[0],
+                            failed_at: cx.now,
                             broker: record.broker,
                             cause,
                         });

@@ -23,10 +23,11 @@ pub fn check(history: &History, broken: &mut Vec<String>) {
 /// The most tries in a second that have followed a failure and failed alike, with that failure.
 pub fn most_tries(history: &History) -> Option<(usize, &FailedDial)> {
     let following = |first: &FailedDial| {
-        let end = next_fresh_start(history, first).min(first.at + HEARING + 1000);
+        let start = first.failed_at + HEARING;
+        let end = next_fresh_start(history, first).min(start + 1000);
         let alike =
             history.failed_dials.iter().filter(|it| (it.broker, &it.cause) == (first.broker, &first.cause));
-        alike.filter(|it| (first.at + HEARING..end).contains(&it.at)).count()
+        alike.filter(|it| (start..end).contains(&it.at)).count()
     };
     history.failed_dials.iter().map(|first| (following(first), first)).max_by_key(|it| it.0)
 }

@@ -71,15 +71,15 @@ pub fn has_link_trouble(
     brokers.any(|broker| is_revoked || has_fault(history, broker, time, is_such))
 }
 
-/// Whether it made a broker end a link, came back when it was sent again after such an end, or ran out of time while
+/// Whether it made a broker end a link, came back or was refused when it was sent again after such an end, or ran out of time while
 /// several of its own tenant's messages did that.
 pub fn fails_with_link(history: &History, publish: &Publish) -> bool {
     let is_resent_and_returned = |link: &Connection| {
         let is_later =
             |it: &Arrival| history.connections[it.connection].broker == link.broker && it.at >= link.ended_at;
-        (publish.mandatory || history.sender(publish).is_http)
-            && history.read_at(publish) <= link.ended_at
-            && publish.arrivals.iter().any(|it| !it.is_routed && is_later(it))
+        let is_returned = (publish.mandatory || history.sender(publish).is_http)
+            && publish.arrivals.iter().any(|it| !it.is_routed && is_later(it));
+        history.read_at(publish) <= link.ended_at && (is_returned || lacks_exchange(publish))
     };
     let mut broken = history.connections.iter().filter(|link| link.broken_by.is_some());
     let waited = publish.started_at..history.read_at(publish).saturating_add(PUBLISH_TIMEOUT);
@@ -95,12 +95,12 @@ pub fn lacks_exchange(publish: &Publish) -> bool {
     publish.destinations.iter().any(|destination| destination.exchange == "missing")
 }
 
-/// Whether the broker has returned a copy in a transaction, where another differs from it in nothing but `BCC`.
+/// Whether the broker has returned a copy in a transaction, where another differs from it only in `BCC` and not in size.
 pub fn has_unclear_return(history: &History, publish: &Publish) -> bool {
     let shown = |message: &Message| {
         let mut headers = Vec::from_iter(message.headers.iter().filter(|it| it.0 != "BCC").cloned());
         headers.sort_by(|a, b| a.0.cmp(&b.0));
-        (message.exchange.clone(), message.key.clone(), headers, message.body.clone())
+        (message.exchange.clone(), message.key.clone(), headers, message.body.len())
     };
     let others = history.publishes.iter().filter(|it| it.channel == publish.channel && it.mandatory);
     let copies = others.flat_map(|other| &other.arrivals).map(|arrival| &arrival.message);
