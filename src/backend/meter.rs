@@ -8,7 +8,7 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -25,9 +25,15 @@ const LONG_STEP: Duration = Duration::from_millis(12);
 /// A step can look far longer than it was, if the process was stopped meanwhile.
 const LONGEST_REST: Duration = Duration::from_millis(250);
 
-/// The queue of the tenants with costly steps. One for each thread may leave it at a time.
+/// For the tenants with costly steps.
 #[derive(Default)]
-pub struct CostlyQueue(OnceLock<Semaphore>);
+pub struct CostlyQueue {
+    /// Those that have made one wait here. One for each thread may leave at a time.
+    places: OnceLock<Semaphore>,
+    /// Whether one has been made since every task had its turn. Until then, any tenant's next step could be another.
+    is_spent: AtomicBool,
+    next: tokio::sync::Mutex<()>,
+}
 
 /// One tenant's.
 #[derive(Default)]
@@ -48,12 +54,20 @@ pub struct Metered {
 }
 
 impl CostlyQueue {
-    async fn pass(&self, step: Duration) {
+    async fn rest(&self, step: Duration) {
         let places = || Semaphore::new(Handle::current().metrics().num_workers());
-        let _place = self.0.get_or_init(places).acquire().await;
+        let _place = self.places.get_or_init(places).acquire().await;
         match step >= LONG_STEP {
             true => tokio::time::sleep(step.min(LONGEST_REST)).await,
             false => tokio::task::yield_now().await,
+        }
+    }
+
+    async fn next_turn(&self) {
+        let _first = self.next.lock().await;
+        if self.is_spent.load(Relaxed) {
+            tokio::task::yield_now().await;
+            self.is_spent.store(false, Relaxed);
         }
     }
 }
@@ -72,10 +86,11 @@ impl Meter {
         if self.is_spent() {
             match Duration::from_nanos(self.longest_step_nanos.swap(0, Relaxed)) {
                 Duration::ZERO => tokio::task::yield_now().await,
-                step => self.costly.pass(step).await,
+                step => self.costly.rest(step).await,
             }
             self.spent_nanos.store(0, Relaxed);
         }
+        self.costly.next_turn().await;
     }
 }
 
@@ -86,13 +101,14 @@ impl Metered {
 
     #[inline]
     pub fn may_work(&self) -> bool {
-        !self.is_waiting && !self.meter.is_spent()
+        !self.is_waiting && !self.meter.is_spent() && !self.meter.costly.is_spent.load(Relaxed)
     }
 
     pub fn add(&self, spent: Duration) {
         self.meter.spent_nanos.fetch_add(spent.as_nanos() as u64, Relaxed);
         if spent >= COSTLY_STEP {
             self.meter.longest_step_nanos.fetch_max(spent.as_nanos() as u64, Relaxed);
+            self.meter.costly.is_spent.store(true, Relaxed);
         }
     }
 
@@ -170,7 +186,6 @@ mod tests {
         let steps = Arc::new(AtomicUsize::new(0));
         let busy = |_| {
             let (mut metered, steps) = (Metered::new(meter()), steps.clone());
-            metered.add(SLICE);
             tokio::spawn(async move {
                 for _ in 0..5 {
                     metered.join_queue();
