@@ -7,8 +7,9 @@ mod level;
 mod levels;
 mod permit;
 
-use std::sync::Arc;
+use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -62,6 +63,16 @@ pub struct Budget {
     tenants: WeakMap<String, Level>,
     /// The last id that a permit was given. Turns are taken under this lock.
     last_id: Mutex<u64>,
+    is_sick: OnceLock<IsSick>,
+}
+
+/// Says of an upstream whether it is down or blocked.
+struct IsSick(Box<dyn Fn(&str) -> bool + Send + Sync>);
+
+impl fmt::Debug for IsSick {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("IsSick")
+    }
 }
 
 #[derive(Debug)]
@@ -84,6 +95,11 @@ pub struct Share {
 impl Budget {
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit: limit.into(), reserve: RESERVE.into(), ..Self::default() })
+    }
+
+    /// Without this, every upstream counts as healthy.
+    pub fn learn_of_sick_upstreams(&self, is_sick: impl Fn(&str) -> bool + Send + Sync + 'static) {
+        self.is_sick.get_or_init(|| IsSick(Box::new(is_sick)));
     }
 
     pub fn set_limit(&self, limit: usize) {
@@ -144,8 +160,21 @@ impl Share {
         self.level.used()
     }
 
-    pub fn upstream(&self) -> Option<&str> {
-        if let Purpose::Upstream(name) = &self.group.purpose { Some(name) } else { None }
+    #[cold]
+    pub fn is_for_sick_upstream(&self) -> bool {
+        let Purpose::Upstream(name) = &self.group.purpose else { return false };
+        self.group.budget.is_sick.get().is_some_and(|IsSick(is_sick)| is_sick(name))
+    }
+
+    /// Whether less than a quarter of the budget is free.
+    pub fn is_budget_tight(&self) -> bool {
+        self.levels().is_tight(0)
+    }
+
+    /// Thousands of a sick upstream's tenants would otherwise fill the whole budget.
+    #[cold]
+    fn fits_as_newcomer(&self, levels: Levels, more: usize) -> bool {
+        levels.fits_as_newcomer(more) && !(levels.is_group_full() && self.is_for_sick_upstream())
     }
 
     /// What counts against it: its own bytes, and its group's.
@@ -162,12 +191,16 @@ impl Share {
         // A tenant's messages for a sick upstream must not cost it its connections or its copies for another.
         let by_itself = Levels { tenant: 0, ..levels };
         match self.group.purpose {
-            Purpose::Upstream(_) | Purpose::Clients => levels.fits(more, 1) || levels.fits_as_newcomer(more),
+            Purpose::Upstream(_) | Purpose::Clients => {
+                levels.fits(more, 1) || self.fits_as_newcomer(levels, more)
+            }
             Purpose::Buffers => is_in_reserve() || by_itself.fits(more, 4),
             Purpose::Anonymous => levels.group + more < RESERVE / 4 || by_itself.fits(more, 8),
             // There can be many mirrors, so each has less.
             Purpose::Mirror(_) => levels.group + more < RESERVE / 4 || by_itself.fits(more, 1),
-            Purpose::State => is_in_reserve() || by_itself.fits(more, 1) || levels.fits_as_newcomer(more),
+            Purpose::State => {
+                is_in_reserve() || by_itself.fits(more, 1) || self.fits_as_newcomer(levels, more)
+            }
         }
     }
 

@@ -25,6 +25,8 @@ pub struct Backends {
 
 impl Backends {
     pub fn new(metrics: Arc<Metrics>, budget: Arc<Budget>, network: Arc<dyn Network>) -> Arc<Self> {
+        let reported = metrics.clone();
+        budget.learn_of_sick_upstreams(move |name| reported.health.is_down_or_blocked(name));
         let endpoint_health = Arc::<EndpointHealth>::default();
         let topologies = Topologies::new(metrics.clone(), endpoint_health.clone());
         Arc::new(Self {

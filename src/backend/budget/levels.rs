@@ -43,7 +43,15 @@ impl Levels {
 
     /// For a client whose pause would keep it from giving back what it holds. It still leaves the others a quarter.
     pub fn fits_as_overdraft(self, more: usize) -> bool {
-        self.tenant + more <= most_for_one(self.limit) && self.total + more <= self.limit / 4 * 3
+        self.tenant + more <= most_for_one(self.limit) && !self.is_tight(more)
+    }
+
+    pub fn is_tight(self, more: usize) -> bool {
+        self.total + more > self.limit / 4 * 3
+    }
+
+    pub fn is_group_full(self) -> bool {
+        self.group > self.limit / 2
     }
 
     /// For bytes that do not fit: of the share, the tenant, the group and the whole budget.

@@ -98,7 +98,7 @@ impl Permit {
         // A newcomer's message comes in pieces, and the first must not use up its room.
         let is_alone = claim != Claim::Optional && levels.share == self.bytes;
         let body = (self.bytes + more).saturating_sub(2 * MESSAGE_OVERHEAD);
-        if is_alone && (Levels { share: 0, ..levels }).fits_as_newcomer(body) {
+        if is_alone && self.share.fits_as_newcomer(Levels { share: 0, ..levels }, body) {
             return true;
         }
         if claim == Claim::Optional || (claim == Claim::Overdraft && levels.fits_as_overdraft(more)) {

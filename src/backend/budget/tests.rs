@@ -42,6 +42,14 @@ fn however_many_tenants_wait_for_a_sick_upstream_a_large_message_reaches_another
 }
 
 #[test]
+fn nor_do_thousands_of_them_with_one_small_message_each() {
+    let budget = Budget::new(LIMIT);
+    budget.learn_of_sick_upstreams(|name| name == "sick");
+    let _held = Vec::from_iter((0..4000).map(|tenant| arrive(&share(&budget, "sick", tenant), 60_000)));
+    assert_eq!(arrive(&share(&budget, "healthy", "good"), LARGEST).bytes(), LARGEST);
+}
+
+#[test]
 fn a_tenant_that_fills_its_share_leaves_room_for_a_large_message_to_the_same_upstream() {
     for size in [300, MIB, LARGEST] {
         let budget = Budget::new(LIMIT);

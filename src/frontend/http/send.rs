@@ -85,9 +85,7 @@ pub(super) async fn send(
         match try_send(connection, &caller.principal, &mut outgoing, &mut upload, turn).map_err(|stop| *stop)
         {
             Ok(sent) => return Ok(sent),
-            Err(Stop::Pause(Pause::ForRoom { share, .. }))
-                if upload.is_in_the_way(&share, &connection.app) =>
-            {
+            Err(Stop::Pause(Pause::ForRoom { share, .. })) if upload.is_in_the_way(&share) => {
                 return Err(Problem::unavailable(
                     "the upstream is down or blocked, and this tenant's share of max_buffered_bytes is in use",
                 ));

@@ -8,7 +8,6 @@ use tokio::time::Instant;
 use super::authentication::Caller;
 use super::problem::Problem;
 use crate::backend::{Claim, Permit, Share};
-use crate::state::AppState;
 
 /// So much is covered by the request itself, so a small message never waits for other uploads.
 pub const UNCHARGED: usize = 16 << 10;
@@ -31,8 +30,7 @@ impl Upload {
         caller: &mut Caller<'_>,
     ) -> Result<(), Problem> {
         while buffer.len() + more > UNCHARGED {
-            let new = || Permit::of(clients_share(caller), buffer.capacity());
-            let permit = self.permit.get_or_insert_with(new);
+            let permit = self.permit.get_or_insert_with(|| Permit::new(clients_share(caller)));
             if permit.try_reserve(buffer, more, most, Claim::Usual) {
                 break;
             }
@@ -56,9 +54,9 @@ impl Upload {
     }
 
     /// Whether other bodies would wait behind this one for as long as its `destination` is sick.
-    pub fn is_in_the_way(&self, destination: &Share, app: &AppState) -> bool {
-        self.permit.as_ref().is_some_and(|permit| permit.has_turn() || !permit.share().fits(0))
-            && destination.upstream().is_some_and(|name| app.metrics.health.is_down_or_blocked(name))
+    pub fn is_in_the_way(&self, destination: &Share) -> bool {
+        let is_short = |it: &Permit| it.has_turn() || !it.share().fits(0) || it.share().is_budget_tight();
+        self.permit.as_ref().is_some_and(is_short) && destination.is_for_sick_upstream()
     }
 
     /// One wait for room. All of a message's together may take `publish_timeout`.
