@@ -145,8 +145,8 @@ impl Copies {
 
     /// Gives the message as it was published, if the client wants it returned, and the copies.
     #[inline(always)]
-    pub fn with_body(self: Box<Self>, body: Vec<u8>) -> (Option<Message>, WholeCopies) {
-        let Self { mut list, charges, original, .. } = *self;
+    pub fn with_body(self, body: Vec<u8>) -> (Option<Message>, WholeCopies) {
+        let Self { mut list, charges, original, .. } = self;
         let original = match (&mut list[..], original) {
             ([only], None) if only.charged_to().is_some() => {
                 only.outbound.message.body = charges.first.cover(body);

@@ -18,6 +18,8 @@ pub struct Level {
     used: AtomicIsize,
     /// The id of the permit that has the turn, or 0.
     pub turn: AtomicU64,
+    /// The share of the permit that was given it last.
+    holder: Mutex<Weak<Share>>,
     /// Of the shares that wait for the turn, the one that holds least, and when it last asked.
     next: Mutex<Option<(Weak<Share>, Instant)>>,
 }
@@ -35,8 +37,12 @@ impl Level {
     }
 
     /// Does nothing if another permit has taken the turn meanwhile.
-    pub fn pass_turn(&self, from: u64, to: u64) {
-        let _perhaps_taken = self.turn.compare_exchange(from, to, Relaxed, Relaxed);
+    pub fn end_turn(&self, id: u64) {
+        let _perhaps_taken = self.turn.compare_exchange(id, 0, Relaxed, Relaxed);
+    }
+
+    pub fn holder(&self) -> Option<Arc<Share>> {
+        self.holder.lock().upgrade()
     }
 
     pub fn next(&self) -> Option<Arc<Share>> {
@@ -58,6 +64,7 @@ impl Level {
 
     pub fn take_turn(&self, id: u64, share: &Arc<Share>) {
         self.turn.store(id, Relaxed);
+        *self.holder.lock() = Arc::downgrade(share);
         self.next.lock().take_if(|(next, _)| next.as_ptr() == Arc::as_ptr(share));
     }
 }

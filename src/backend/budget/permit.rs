@@ -19,6 +19,8 @@ const TENANT: usize = 1;
 const GROUP: usize = 2;
 const TOTAL: usize = 3;
 
+const LARGE_BUFFER: usize = 2 << 20;
+
 /// Some of a share, given back on drop.
 #[derive(Debug)]
 pub struct Permit {
@@ -105,6 +107,10 @@ impl Permit {
             return claim == Claim::Overdraft;
         }
         let (mut last_id, mut heights) = (self.share.group.budget.last_id.lock(), levels.heights(more));
+        let added = if matches!(claim, Claim::Moved(_)) { 0 } else { more };
+        if levels.heights(added)[TOTAL] != Height::Within && !self.may_ask_for_highest_turn(more, levels) {
+            return false;
+        }
         let mut own_turn = self.highest_turn();
         if let Claim::Moved(turn) = claim {
             (heights[TENANT], heights[TOTAL]) = (Height::Within, Height::Within);
@@ -137,6 +143,19 @@ impl Permit {
         taken.is_none()
     }
 
+    /// A sick upstream would keep the whole budget's turn for long. So it gets none, and loses one that it has.
+    fn may_ask_for_highest_turn(&self, more: usize, levels: Levels) -> bool {
+        if self.share.is_for_sick_upstream() {
+            // Under a budget that is too small for it, a message must still get as far as its timeout.
+            return self.bytes + more > levels.limit / 2;
+        }
+        let whole = self.share.all_levels()[TOTAL];
+        if whole.holder().is_some_and(|holder| holder.is_for_sick_upstream()) {
+            whole.turn.store(0, Relaxed);
+        }
+        true
+    }
+
     /// Whether or not there is room.
     #[inline]
     pub fn resize(&mut self, bytes: usize) {
@@ -153,7 +172,7 @@ impl Permit {
     #[inline]
     pub fn end_turns(&mut self) {
         if self.id != 0 {
-            self.share.all_levels().iter().for_each(|level| level.pass_turn(self.id, 0));
+            self.share.all_levels().iter().for_each(|level| level.end_turn(self.id));
             self.id = 0;
             self.share.wake();
         }
@@ -164,9 +183,10 @@ impl Permit {
         if from.id != 0 {
             let mut last_id = self.share.group.budget.last_id.lock();
             self.id = id_for(self.id, &mut last_id);
-            [TENANT, TOTAL]
-                .iter()
-                .for_each(|&level| self.share.all_levels()[level].pass_turn(from.id, self.id));
+            let levels = [TENANT, TOTAL].map(|level| self.share.all_levels()[level]).into_iter();
+            levels
+                .filter(|it| it.turn.load(Relaxed) == from.id)
+                .for_each(|it| it.take_turn(self.id, &self.share));
         }
     }
 
@@ -197,6 +217,10 @@ impl Permit {
                 return false;
             }
             buffer.reserve_exact(wanted - buffer.len());
+            // A large buffer has pages of its own, so it would come on top of what the allocator keeps of smaller ones.
+            if wanted >= LARGE_BUFFER {
+                mimalloc::collect(true);
+            }
         }
         true
     }

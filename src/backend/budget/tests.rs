@@ -50,6 +50,21 @@ fn nor_do_thousands_of_them_with_one_small_message_each() {
 }
 
 #[test]
+fn a_sick_upstream_neither_keeps_nor_gets_the_turn_of_the_whole_budget() {
+    let (budget, is_known) = (Budget::new(LIMIT), Arc::new(AtomicBool::new(false)));
+    let is_sick = is_known.clone();
+    budget.learn_of_sick_upstreams(move |name| name == "sick" && is_sick.load(Relaxed));
+    let _uploads = Permit::of(budget.share(Purpose::Clients, "others"), LIMIT);
+    let parked = arrive(&share(&budget, "sick", "first"), LARGEST);
+    assert_eq!((parked.bytes(), arrive(&share(&budget, "healthy", "good"), LARGEST).bytes()), (LARGEST, 0));
+    is_known.store(true, Relaxed);
+    assert_eq!(arrive(&share(&budget, "healthy", "good"), LARGEST).bytes(), LARGEST);
+    for claim in [Claim::Usual, Claim::Moved(None)] {
+        assert!(!Permit::new(share(&budget, "sick", "second")).try_grow(MIB, claim));
+    }
+}
+
+#[test]
 fn a_tenant_that_fills_its_share_leaves_room_for_a_large_message_to_the_same_upstream() {
     for size in [300, MIB, LARGEST] {
         let budget = Budget::new(LIMIT);
@@ -144,6 +159,7 @@ fn a_share_outlives_its_connections_while_their_messages_wait() {
 #[test]
 fn a_message_that_is_larger_than_the_budget_passes_alone() {
     let budget = Budget::new(1000);
+    budget.learn_of_sick_upstreams(|_| true);
     let first = arrive(&share(&budget, "a", "acme"), LARGEST);
     assert_eq!((first.bytes(), arrive(&share(&budget, "a", "acme"), LARGEST).bytes()), (LARGEST, 0));
     drop(first);
