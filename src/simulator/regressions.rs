@@ -2,7 +2,7 @@
 
 use super::clock::Millis;
 use super::codec::{Header, Message};
-use super::rules::{Change, FAR, MAIN, Rules, Tenant};
+use super::rules::{Change, FAR, Limits, MAIN, Rules, Tenant};
 use super::run::run;
 use super::scenario::{Action, Death, Fault, Habits, Manner, Mode, Request, Scenario, Service, Setup, Step};
 use super::socket::Path;
@@ -269,4 +269,22 @@ fn a_dead_consumer_that_still_reads_hears_why_its_home_connection_was_cut() {
 fn half_a_heartbeat_does_not_cost_a_warm_connection() {
     let script = script(Tenant::Acme, Mode::Plain).act(0, Action::Close);
     script.with(|it| (it.broker_paths[0].is_choppy, it.ends_idle) = (true, true)).reaches(&["idle"]);
+}
+
+#[test]
+fn two_messages_that_break_a_link_leave_time_for_the_next() {
+    let script = script(Tenant::Acme, Mode::Confirm).publish("local", "acme.far.kept").wait(CONNECTING);
+    let script = (0..2).fold(script, |script, _| script.publish("local", "acme.far.kept.sever").wait(300));
+    script.publish("local", "acme.far.kept").reaches(&["broken link", "nack"]);
+}
+
+#[test]
+fn a_batch_whose_secret_ends_while_its_last_line_waits_gets_one_result_for_it() {
+    let large = Message { body: vec![b'x'; 1100], ..message("local", "acme.far.kept") };
+    let script = script(Tenant::Acme, Mode::Confirm).with(|it| it.rules.limits = Limits::Small);
+    let script =
+        script.fault(FAR, Fault::Stall(None, 1000)).mandatory(large.clone()).mandatory(large.clone());
+    let (manner, messages) = (Manner::Prompt, vec![large]);
+    let batch = Step::Http { manner, service: 0, is_batch: true, mandatory: true, messages };
+    script.wait(50).step(batch).wait(50).step(Step::Reload(Change::Secret)).reaches(&["HTTP 401"]);
 }

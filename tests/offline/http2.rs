@@ -4,11 +4,13 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::time::Duration;
 
-use crate::support::eventually;
-use crate::support::http2::{self, DATA, END_HEADERS, END_STREAM, HEADERS, frame, replies, streams};
+use crate::support::http2::{
+    self, DATA, END_HEADERS, END_STREAM, HEADERS, WINDOW_UPDATE, frame, replies, streams,
+};
 use crate::support::memory::MIB;
 use crate::support::process::Keyway;
 use crate::support::scripted::Scripted;
+use crate::support::{PATIENCE, eventually};
 use crate::{FAR, NEAR, rules_before};
 
 const PATH: &str = "/v1/publish/events/k";
@@ -59,7 +61,7 @@ fn past_its_share_a_request_gets_503_and_those_before_it_still_get_their_bodies(
     eventually("they are held", || keyway.metric("keyway_buffered_bytes", "") as usize > 5 * MIB / 2);
 
     let replies = replies(&mut send(&keyway, OPEN_WINDOW, &publishes(200, FAR)), 200);
-    let refused = replies.iter().filter(|reply| reply.contains("open HTTP/2 requests exceed")).count();
+    let refused = replies.iter().filter(|reply| reply.contains("open requests exceed")).count();
     let routed = count_routed(&replies);
     assert!(refused > 0 && routed > 0 && refused + routed == 200, "{replies:?}");
 }
@@ -90,13 +92,13 @@ fn callers_with_no_login_take_little_memory_and_keep_nobody_out() {
 }
 
 #[test]
-fn small_frames_for_a_request_that_waits_are_charged_with_the_buffers_that_they_keep() {
+fn a_request_that_waits_is_refused_when_its_small_frames_keep_too_many_buffers() {
     let broker = Scripted::start(131_072, |received| received.ack());
     let keyway = Keyway::on_one_thread(&rules_before(&broker, SMALL_BUDGET));
     let mut unfinished = TcpStream::connect(keyway.http).unwrap();
     let head = "HTTP/1.1\r\nHost: k\r\nAuthorization: Bearer f\r\nContent-Length: 1000000";
     write!(unfinished, "POST {PATH} {head}\r\n\r\n{}", "x".repeat(999_999)).unwrap();
-    eventually("the share is full", || keyway.metric("keyway_buffered_bytes", "") >= 999_999);
+    eventually("the share is full", || keyway.metric("keyway_buffered_bytes", "") >= 900_000);
     let baseline = keyway.peak_resident_bytes();
 
     // A frame of an unknown type fills the rest of each buffer.
@@ -106,8 +108,56 @@ fn small_frames_for_a_request_that_waits_are_charged_with_the_buffers_that_they_
         OPEN_WINDOW,
         &[heads(1, Some(FAR), 0), frame(DATA, 0, 1, &[b'x'; 16_000]).repeat(2)].concat(),
     );
-    hog.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
-    assert!(hog.write_all(&trickle).is_err(), "keyway has read it all");
+    hog.set_write_timeout(Some(PATIENCE)).unwrap();
+    hog.write_all(&trickle).unwrap();
+    assert!(replies(&mut hog, 1)[0].contains("open requests exceed"));
     let grown = keyway.peak_resident_bytes() - baseline;
     assert!(grown < 10 * MIB, "{} MiB", grown / MIB);
+}
+
+/// Sends `count` bodies side by side in frames of `step` bytes, as fast as their windows allow, and gives the replies.
+fn upload(keyway: &Keyway, count: usize, size: usize, step: usize) -> Vec<String> {
+    let mut stream = send(keyway, OPEN_WINDOW, &heads(count, Some(FAR), 0));
+    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    let (mut bodies, mut replies) = (vec![(size, OPEN_WINDOW as usize); count], Vec::new());
+    while replies.len() < count {
+        let mut frames = Vec::new();
+        for _ in 0..OPEN_WINDOW as usize / step {
+            for (id, (left, window)) in
+                streams(count).zip(&mut bodies).filter(|(_, it)| it.0.min(it.1) >= step)
+            {
+                (*left, *window) = (*left - step, *window - step);
+                frames.extend(frame(DATA, if *left == 0 { END_STREAM } else { 0 }, id, &vec![b'x'; step]));
+            }
+        }
+        stream.write_all(&frames).unwrap();
+        match http2::read_frame(&mut stream).unwrap() {
+            (WINDOW_UPDATE, id @ 1.., more) => {
+                bodies[id as usize / 2].1 += u32::from_be_bytes(more.try_into().unwrap()) as usize
+            }
+            (DATA, _, reply) if !reply.is_empty() => replies.push(String::from_utf8(reply).unwrap()),
+            _ => {}
+        }
+    }
+    replies
+}
+
+#[test]
+fn uploads_in_modest_frames_all_finish_although_most_must_wait() {
+    let broker = Scripted::start(131_072, |received| received.ack());
+    let keyway = Keyway::start(&rules_before(&broker, "max_buffered_bytes = 4194304"));
+    assert_eq!(count_routed(&upload(&keyway, 30, 256 << 10, 2048)), 30);
+}
+
+#[test]
+fn past_its_share_a_request_first_waits_for_others_to_end() {
+    let broker = Scripted::start(131_072, |received| received.ack());
+    let keyway = Keyway::start(&rules_before(&broker, SMALL_BUDGET));
+    let unfinished = [(); 2].map(|()| send(&keyway, OPEN_WINDOW, &heads(200, Some(NEAR), 0)));
+    eventually("they are held", || keyway.metric("keyway_buffered_bytes", "") as usize > 5 * MIB / 2);
+    let head = |id| frame(HEADERS, END_HEADERS, id, &http2::post(PATH, Some(FAR)));
+    let requests = streams(250).flat_map(|id| [head(id), frame(DATA, END_STREAM, id, b"x")].concat());
+    let mut caller = send(&keyway, OPEN_WINDOW, &Vec::from_iter(requests));
+    assert_eq!(count_routed(&replies(&mut caller, 250)), 250);
+    drop(unfinished);
 }

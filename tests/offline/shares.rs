@@ -1,6 +1,6 @@
 //! What a tenant meets at the end of its share of memory.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::support::amqp::{Amqp, Channel, Class, Event, channel, encode, message};
+use crate::support::eventually;
 use crate::support::memory::MIB;
 use crate::support::process::Keyway;
 use crate::support::scripted::Scripted;
 use crate::support::tunnel::{Tunnel, Weather};
-use crate::support::{PATIENCE, eventually};
 use crate::{FAR, NEAR, rules_before};
 
 const BUDGET: usize = 4 * MIB;
@@ -129,12 +129,13 @@ fn requests_whose_headers_outgrow_their_text_do_not_all_wait() {
     );
     let send =
         |_| TcpStream::connect(keyway.http).inspect(|mut it| it.write_all(request.as_bytes()).unwrap());
-    let mut waiting = Vec::from_iter((0..100).map(send));
-    let mut last = waiting.pop().unwrap().unwrap();
-    last.set_read_timeout(Some(PATIENCE)).unwrap();
-    let mut status = [0; 12];
-    last.read_exact(&mut status).unwrap();
-    assert_eq!(&status, b"HTTP/1.1 503");
+    let callers = Vec::from_iter((0..100).map(send).map(Result::unwrap));
+    let is_refused = |caller: &&TcpStream| {
+        let mut status = [0; 12];
+        caller.set_nonblocking(true).unwrap();
+        caller.peek(&mut status).is_ok() && &status == b"HTTP/1.1 503"
+    };
+    eventually("most are refused", || callers.iter().filter(is_refused).count() > 70);
     assert!((keyway.metric("keyway_buffered_bytes", "") as usize) < BUDGET);
 }
 
@@ -195,4 +196,17 @@ fn headers_of_over_a_mebibyte_get_400() {
     let results = keyway.batch(FAR, &format!("{}\n{}\n{}\n", line(MIB), line(MIB - 100), line(1)));
     let statuses: Vec<_> = results.iter().map(|result| &result["status"]).collect();
     assert_eq!(statuses, [400, 200, 200], "{results:?}");
+}
+
+#[test]
+fn long_heads_are_served_one_after_another_however_small_the_budget() {
+    let broker = Scripted::start(131_072, |received| received.ack());
+    let keyway = start(&broker, "15s");
+    let headers = json!({"large": "x".repeat(60_000)}).to_string();
+    let publish = || keyway.publish_with(FAR, "events/k", &[("Amqp-Headers", &headers)], b"").status;
+    thread::scope(|scope| {
+        let callers = Vec::from_iter((0..20).map(|_| scope.spawn(publish)));
+        callers.into_iter().for_each(|caller| assert_eq!(caller.join().unwrap(), 200));
+    });
+    eventually("nothing is held", || keyway.metric("keyway_buffered_bytes", "") == 0);
 }

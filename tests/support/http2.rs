@@ -36,13 +36,13 @@ pub fn post(path: &str, login: Option<&str>) -> Vec<u8> {
     [fields.map(|(name, value)| field(name, value)).concat(), login.unwrap_or_default()].concat()
 }
 
-/// Gives the type and the payload.
-pub fn read_frame(stream: &mut TcpStream) -> io::Result<(u8, Vec<u8>)> {
+/// Gives the type, the stream and the payload.
+pub fn read_frame(stream: &mut TcpStream) -> io::Result<(u8, u32, Vec<u8>)> {
     let mut head = [0; 9];
     stream.read_exact(&mut head)?;
     let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
     stream.read_exact(&mut payload)?;
-    Ok((head[3], payload))
+    Ok((head[3], u32::from_be_bytes([head[5], head[6], head[7], head[8]]), payload))
 }
 
 /// Ends once keyway has opened its window. `window` is how much of each reply keyway may send.
@@ -59,6 +59,6 @@ pub fn open(address: SocketAddr, window: u32) -> io::Result<TcpStream> {
 /// The bodies of the next replies, each of which must come in one frame.
 pub fn replies(stream: &mut TcpStream, count: usize) -> Vec<String> {
     let frames = std::iter::repeat_with(|| read_frame(stream).expect("a reply"));
-    let bodies = frames.filter(|(kind, payload)| *kind == DATA && !payload.is_empty());
-    bodies.take(count).map(|(_, payload)| String::from_utf8(payload).unwrap()).collect()
+    let bodies = frames.filter(|(kind, _, payload)| *kind == DATA && !payload.is_empty());
+    bodies.take(count).map(|(.., payload)| String::from_utf8(payload).unwrap()).collect()
 }

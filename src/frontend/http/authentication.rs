@@ -11,7 +11,7 @@ use hyper::body::Body;
 use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::http::request::Parts;
 
-use super::server::RequestBody;
+use super::server::{Account, RequestBody};
 use super::window_charge::WindowCharge;
 use super::{Connection, Credentials, Problem};
 use crate::auth::Principal;
@@ -33,6 +33,8 @@ pub struct Caller<'a> {
     pub principal: Arc<Principal>,
     pub headers: &'a HeaderMap,
     pub vhost: &'a Option<String>,
+    /// Its connection's, if other requests can be open there.
+    pub account: Option<Arc<Account>>,
 }
 
 impl<'a> Caller<'a> {
@@ -46,7 +48,7 @@ impl<'a> Caller<'a> {
         let mut login = pin!(authenticate(connection, headers, vhost));
         let Some(account) = body.account() else {
             return Ok((
-                Self { connection, principal: login.await?, headers, vhost },
+                Self { connection, principal: login.await?, headers, vhost, account: None },
                 WindowCharge::default(),
             ));
         };
@@ -64,7 +66,7 @@ impl<'a> Caller<'a> {
         };
         account.move_to(principal.state_share(budget));
         let charge = WindowCharge::new(principal.state_share(budget).clone());
-        Ok((Self { connection, principal, headers, vhost }, charge))
+        Ok((Self { connection, principal, headers, vhost, account: Some(account.clone()) }, charge))
     }
 
     pub fn app(&self) -> &'a AppState {

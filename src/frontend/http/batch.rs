@@ -48,7 +48,7 @@ pub(super) async fn publish(
     // Asking for the body is what sends `100 Continue`, and that must come before the response.
     let first = timeout(body::TIMEOUT, body::next_piece(&mut body, &app));
     let first = caller.renewing_during(first).await.map_err(|_| body::too_slow())??;
-    let Caller { principal, .. } = caller;
+    let Caller { principal, account, .. } = caller;
     let share = principal.clients_share(&app.budget);
     let (results, lines) = results::channel(share.clone());
     let (pending, metered) = (
@@ -58,7 +58,7 @@ pub(super) async fn publish(
     let read = metered.run(async move {
         let (_charges, caller) = (
             (request_charge, charge),
-            Caller { connection: &connection, principal, headers: &head.headers, vhost: &vhost },
+            Caller { connection: &connection, principal, headers: &head.headers, vhost: &vhost, account },
         );
         let (lines, upload, checkpoint) = (Lines::default(), Upload::default(), None);
         BatchReader { caller, mandatory, pending, lines, upload, checkpoint }.run(first, body).await;

@@ -115,7 +115,7 @@ impl Problem {
     }
 
     pub fn too_many_streams() -> Self {
-        Self::unavailable("the open HTTP/2 requests exceed their share of max_buffered_bytes")
+        Self::unavailable("the open requests exceed their share of max_buffered_bytes")
     }
 
     pub fn too_long(limit: usize) -> Self {

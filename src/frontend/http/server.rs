@@ -17,7 +17,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use http_body_util::Full;
 use hyper::body::{Body, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{HeaderMap, Request, StatusCode, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -25,11 +25,11 @@ use hyper_util::server::conn::auto;
 
 use crate::backend::Budget;
 use crate::net::{Lingering, Stream};
-use account::{Account, Ticket};
+use account::Ticket;
 use bodies::ReplyBody;
 use intake::Intake;
 
-pub use account::COVERED_BODY;
+pub use account::{Account, COVERED_BODY, STREAM_WINDOW};
 pub use bodies::RequestBody;
 
 /// For the head of a connection's first request.
@@ -40,8 +40,6 @@ const IDLE_PERIOD: Duration = Duration::from_secs(75);
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
-/// How much of an HTTP/2 request's body can wait unread.
-pub const STREAM_WINDOW: u32 = 64 << 10;
 const STREAM_SEND_BYTES: usize = 16 << 10;
 
 pub type Whole = Full<Bytes>;
@@ -61,11 +59,17 @@ pub async fn serve<F, B>(
     let (under_way, account) = (Arc::new(()), Account::new(budget));
     let service = service_fn(|mut request: Request<Incoming>| {
         has_asked.store(true, Relaxed);
-        let ticket = (request.version() == Version::HTTP_2).then(|| open_ticket(&mut request, &account));
+        let is_http2 = request.version() == Version::HTTP_2;
+        let ticket = (is_http2 || account.has_had_long_head()).then(|| open_ticket(&mut request, &account));
         let (request, _under_way) =
             (request.map(|body| RequestBody::new(body, ticket.clone())), under_way.clone());
-        answer(request)
-            .map(|reply| Ok::<_, Infallible>(reply.map(|body| ReplyBody { body, ticket, _under_way })))
+        answer(request).map(move |mut reply| {
+            // hyper would keep the buffer that the long head has grown.
+            if ticket.is_some() && !is_http2 {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(reply.map(|body| ReplyBody { body, ticket, _under_way }))
+        })
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     // One buffer for a reply's head and body is cheaper than a vectored write, for bodies as small as ours.

@@ -71,6 +71,10 @@ impl Upload {
         if caller.app().is_closing() {
             return Err(Problem::shutting_down());
         }
+        // Its unread frames may be what keeps the body that could finish from being read.
+        if caller.account.as_ref().is_some_and(|account| account.is_clogged()) {
+            return Err(Problem::too_many_streams());
+        }
         let started = Instant::now();
         room.await;
         self.waited += started.elapsed();

@@ -4,12 +4,14 @@
 //! most that a connection has had at one time, and never shrink.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
 use crate::backend::{Budget, Claim, Permit, Purpose, Share};
 
+/// How much of an HTTP/2 request's body can wait unread. A request that lets it wait is charged for that by itself.
+pub const STREAM_WINDOW: u32 = 64 << 10;
 /// What a connection may hold uncharged.
 const ALLOWANCE: usize = 24 << 10;
 /// So much of a body comes with its request.
@@ -25,13 +27,14 @@ const LONG_HEAD: usize = 256 << 10;
 const USUAL_HEAD: usize = 8 << 10;
 /// An unread frame keeps the whole buffer that it was read into.
 const READ_BUFFER: usize = 16 << 10;
-/// Larger frames fill most of their buffers, and the request that leaves them unread is charged for its window.
+/// Larger frames fill most of their buffers.
 pub const SMALL_FRAME: usize = 8 << 10;
 
 pub struct Account {
     books: Mutex<Books>,
     /// Counts the polls of the connection. After each, the library has handed over every request that it was given.
     turn: AtomicUsize,
+    has_had_long_head: AtomicBool,
 }
 
 struct Books {
@@ -43,11 +46,14 @@ struct Books {
     most_requests: usize,
     head_bytes: usize,
     has_long_head: bool,
+    /// Whether requests with no room are refused without a wait, because the last one waited in vain.
+    is_refusing: bool,
     /// Whether the last of `arriving` was let in only to be refused.
     must_refuse: bool,
     /// The requests under way that were. Until they are answered, no other is.
     refused: usize,
     frames: UnreadFrames,
+    is_clogged: bool,
     /// The bodies that are not waiting for their next frame.
     busy_bodies: usize,
 }
@@ -57,22 +63,16 @@ struct UnreadFrames {
     all: usize,
     most: usize,
     small: usize,
-    /// What has been read since there was no small one.
-    read_since: usize,
+    /// Of the buffers that the small ones keep. Which frames are taken is not known, so each takes the average along.
+    kept_bytes: usize,
 }
 
-/// One HTTP/2 request, until its reply is written and its body is dropped.
+/// A request over HTTP/2 or with a long head, until its reply is written and its body is dropped.
 pub struct Ticket {
     pub account: Arc<Account>,
     head_bytes: usize,
     /// There is no room for it.
     pub is_refused: bool,
-}
-
-impl UnreadFrames {
-    fn bytes(&self) -> usize {
-        self.most * FRAME_SLOT + self.read_since.min(self.small * READ_BUFFER)
-    }
 }
 
 impl Books {
@@ -82,7 +82,15 @@ impl Books {
             + self.most_requests * STREAM_SLOT
             + self.head_bytes
             + usize::from(self.has_long_head) * LONG_HEAD
-            + self.frames.bytes()
+            + self.frame_bytes()
+    }
+
+    fn frame_bytes(&self) -> usize {
+        self.frames.most * FRAME_SLOT + self.kept_past_windows()
+    }
+
+    fn kept_past_windows(&self) -> usize {
+        self.frames.kept_bytes.saturating_sub(self.busy_bodies * STREAM_WINDOW as usize)
     }
 
     fn has_room_for(&mut self, more: usize) -> bool {
@@ -106,12 +114,14 @@ impl Account {
             most_requests: 0,
             head_bytes: 0,
             has_long_head: false,
+            is_refusing: false,
             must_refuse: false,
             refused: 0,
             frames: UnreadFrames::default(),
+            is_clogged: false,
             busy_bodies: 0,
         };
-        Arc::new(Self { books: books.into(), turn: 0.into() })
+        Arc::new(Self { books: books.into(), turn: 0.into(), has_had_long_head: false.into() })
     }
 
     /// For the first login that holds. Anyone can claim a tenant's name, so until then it is charged to none.
@@ -150,59 +160,63 @@ impl Account {
     pub fn let_in_long_head(&self) -> bool {
         let mut books = self.books.lock();
         books.has_long_head = books.has_long_head || books.has_room_for(LONG_HEAD);
+        self.has_had_long_head.fetch_or(books.has_long_head, Relaxed);
         books.has_long_head
     }
 
-    pub fn end_long_head(&self) {
-        let mut books = self.books.lock();
-        books.has_long_head = false;
-        books.charge();
+    #[inline]
+    pub fn has_had_long_head(&self) -> bool {
+        self.has_had_long_head.load(Relaxed)
     }
 
     /// For a HEADERS frame. False if it must wait.
-    pub fn let_in_request(&self) -> bool {
+    ///
+    /// The open requests may need frames from behind it. So once it `is_overdue`, a tenant's are let in to be refused.
+    pub fn let_in_request(&self, is_overdue: bool) -> bool {
         let mut books = self.books.lock();
         let count = books.requests + books.arriving;
         let more = REQUEST + usize::from(count >= books.most_requests) * STREAM_SLOT;
         if books.must_refuse {
             return false;
         }
-        if count > 0 && !books.has_room_for(more) {
-            // A tenant's open requests may need frames from behind this one, so it cannot wait for them to end.
-            books.must_refuse = books.has_tenant && books.refused == 0;
-            if !books.must_refuse {
-                return false;
-            }
-        }
-        books.arriving += 1;
+        let has_room = count == 0 || books.has_room_for(more);
+        books.is_refusing = !has_room && books.has_tenant && (books.is_refusing || is_overdue);
+        books.must_refuse = books.is_refusing && books.refused == 0;
+        let is_let_in = has_room || books.must_refuse;
+        books.arriving += usize::from(is_let_in);
         books.charge();
-        true
+        is_let_in
     }
 
-    /// For a DATA frame. False if it must wait.
-    pub fn let_in_data(&self, is_small: bool) -> bool {
+    /// For a DATA frame. False if it must wait. A small one comes with the bytes between the ends of the last and of it.
+    pub fn let_in_data(&self, small: Option<usize>) -> bool {
         let mut books = self.books.lock();
-        if books.frames.all > 0 && books.frames.bytes() > ALLOWANCE && !books.has_room_for(FRAME_SLOT) {
-            return false;
+        let more = usize::from(books.frames.all >= books.frames.most) * FRAME_SLOT;
+        let has_much = books.frames.all > 0 && (more > 0 || books.kept_past_windows() > 0);
+        books.is_clogged = has_much && books.frame_bytes() > ALLOWANCE && !books.permit.share().fits(more);
+        if !books.is_clogged {
+            let frames = &mut books.frames;
+            (frames.all, frames.small) = (frames.all + 1, frames.small + usize::from(small.is_some()));
+            frames.kept_bytes += small.unwrap_or(0).min(READ_BUFFER);
+            frames.most = frames.most.max(frames.all);
+            books.charge();
         }
-        let frames = &mut books.frames;
-        (frames.all, frames.small) = (frames.all + 1, frames.small + usize::from(is_small));
-        frames.most = frames.most.max(frames.all);
-        true
+        !books.is_clogged
     }
 
-    /// After the frames in them were let in.
-    pub fn note_read(&self, bytes: usize) {
-        let mut books = self.books.lock();
-        books.frames.read_since = if books.frames.small > 0 { books.frames.read_since + bytes } else { 0 };
-        books.charge();
+    /// Whether the connection is not read until some of its unread frames are gone.
+    pub fn is_clogged(&self) -> bool {
+        self.books.lock().is_clogged
     }
 
     pub fn note_taken(&self, frame_len: usize) {
         let mut books = self.books.lock();
         let frames = &mut books.frames;
         frames.all = frames.all.saturating_sub(1);
-        frames.small = frames.small.saturating_sub(usize::from(frame_len < SMALL_FRAME));
+        if frame_len < SMALL_FRAME && frames.small > 0 {
+            frames.kept_bytes -= frames.kept_bytes / frames.small;
+            frames.small -= 1;
+        }
         books.charge();
     }
 

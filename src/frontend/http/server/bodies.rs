@@ -13,7 +13,7 @@ type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 pub struct RequestBody {
     incoming: Incoming,
-    /// `None` over HTTP/1.1, where the connection's allowance covers its one request.
+    /// `None` if the connection's allowance covers the request.
     ticket: Option<Arc<Ticket>>,
     /// Whether frames may be waiting for it.
     is_busy: bool,
@@ -34,8 +34,8 @@ impl RequestBody {
         body
     }
 
-    /// `None` over HTTP/1.1.
-    pub fn account(&self) -> Option<&Account> {
+    /// `None` for the usual request over HTTP/1.1.
+    pub fn account(&self) -> Option<&Arc<Account>> {
         Some(&self.ticket.as_ref()?.account)
     }
 

@@ -21,6 +21,8 @@ const USUAL_HTTP1_HEAD: usize = 2 * LONGEST_READ;
 const FRAMES_IN_A_TURN: usize = 64;
 const BYTES_IN_A_TURN: usize = 32 << 10;
 const LONGEST_PADDING: usize = 256;
+/// How long a request waits for others to end, before it is refused.
+const PATIENCE: Duration = Duration::from_secs(1);
 /// Then the connection is closed. By then the requests that wait for room have given up.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
@@ -35,9 +37,17 @@ pub struct Intake {
     turn: Turn,
     /// Of HTTP/1.1: what has been read since a request was under way.
     head_bytes: usize,
-    is_write_blocked: bool,
+    filter: Filter,
     /// Since when there has been no room, and the next time to ask.
     wait: Option<(Instant, BoxFuture<'static, ()>)>,
+}
+
+/// Decides on each frame.
+#[derive(Default)]
+struct Filter {
+    is_write_blocked: bool,
+    /// The bytes of the frames since the last small DATA frame.
+    since_small_frame: usize,
 }
 
 #[derive(Default)]
@@ -63,7 +73,7 @@ impl Intake {
             held: Vec::new(),
             turn: Turn::default(),
             head_bytes: 0,
-            is_write_blocked: false,
+            filter: Filter::default(),
             wait: None,
         }
     }
@@ -83,18 +93,8 @@ impl Intake {
         }
         let read = ready!(self.poll_socket(cx, buffer))?;
         self.wait = None;
-        match self.under_way.strong_count() {
-            1 => self.head_bytes += read,
-            _ => self.end_http1_head(),
-        }
+        self.head_bytes = if self.under_way.strong_count() == 1 { self.head_bytes + read } else { 0 };
         Poll::Ready(Ok(()))
-    }
-
-    #[inline]
-    fn end_http1_head(&mut self) {
-        if std::mem::take(&mut self.head_bytes) >= USUAL_HTTP1_HEAD {
-            self.account.end_long_head();
-        }
     }
 
     fn poll_frames(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
@@ -108,10 +108,10 @@ impl Intake {
             0 if ready!(self.poll_socket(cx, buffer))? == 0 => return Poll::Ready(Ok(())),
             len => buffer.put_slice(self.held.drain(..len).as_slice()),
         }
-        let (Self { account, frames, turn, is_write_blocked, .. }, bytes) =
-            (&mut *self, &buffer.filled()[start..]);
+        let is_overdue = self.wait.as_ref().is_some_and(|(since, _)| since.elapsed() >= PATIENCE);
+        let (Self { account, frames, turn, filter, .. }, bytes) = (&mut *self, &buffer.filled()[start..]);
         let passed = frames.scan(bytes, |head| {
-            let is_let_in = !turn.is_over() && lets_in(head, account, *is_write_blocked);
+            let is_let_in = !turn.is_over() && filter.lets_in(head, account, is_overdue);
             turn.frames += usize::from(is_let_in);
             is_let_in
         });
@@ -126,7 +126,6 @@ impl Intake {
             0 => self.poll_room(cx),
             _ => {
                 (self.turn.bytes, self.wait) = (self.turn.bytes + passed, None);
-                self.account.note_read(passed);
                 Poll::Ready(Ok(()))
             }
         }
@@ -147,15 +146,28 @@ impl Intake {
     }
 }
 
-fn lets_in(FrameHead { len, kind, flags }: FrameHead, account: &Account, is_write_blocked: bool) -> bool {
-    match kind {
-        // A reply with no body has no ticket while it waits for the socket.
-        HEADERS if is_write_blocked => false,
-        HEADERS => (flags & END_HEADERS != 0 || account.let_in_long_head()) && account.let_in_request(),
-        DATA if len > 0 => {
-            account.let_in_data(len < SMALL_FRAME + usize::from(flags & PADDED != 0) * LONGEST_PADDING)
+impl Filter {
+    fn lets_in(
+        &mut self,
+        FrameHead { len, kind, flags }: FrameHead,
+        account: &Account,
+        is_overdue: bool,
+    ) -> bool {
+        let is_small = kind == DATA && len < SMALL_FRAME + usize::from(flags & PADDED != 0) * LONGEST_PADDING;
+        let bytes = self.since_small_frame + len;
+        let is_let_in = match kind {
+            // A reply with no body has no ticket while it waits for the socket.
+            HEADERS if self.is_write_blocked => false,
+            HEADERS => {
+                (flags & END_HEADERS != 0 || account.let_in_long_head()) && account.let_in_request(is_overdue)
+            }
+            DATA if len > 0 => account.let_in_data(is_small.then_some(bytes)),
+            _ => true,
+        };
+        if is_let_in {
+            self.since_small_frame = if is_small && len > 0 { 0 } else { bytes };
         }
-        _ => true,
+        is_let_in
     }
 }
 
@@ -173,8 +185,7 @@ impl AsyncRead for Intake {
 impl AsyncWrite for Intake {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let polled = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        self.is_write_blocked = polled.is_pending();
-        self.end_http1_head();
+        (self.filter.is_write_blocked, self.head_bytes) = (polled.is_pending(), 0);
         // A reply that is written makes room.
         if polled.is_ready() && self.wait.is_some() {
             cx.waker().wake_by_ref();
