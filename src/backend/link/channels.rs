@@ -65,6 +65,14 @@ pub enum Ended {
     Objecting(Close),
 }
 
+pub struct Broken {
+    /// Whether messages were in flight, and none of them is blamed yet.
+    pub is_first_loss: bool,
+    /// Those that must leave the link, and their batches.
+    pub tenants: BTreeSet<String>,
+    pub batches: Vec<Batch>,
+}
+
 impl From<Malformed> for Ended {
     fn from(error: Malformed) -> Self {
         Self::Objecting(error.into())
@@ -156,18 +164,14 @@ impl LinkChannels {
 
     /// In place of [`LinkChannels::disconnected`], when a message in flight may be why the connection was lost.
     ///
-    /// A message that was in flight alone fails. Gives the tenants that must leave the link, and their batches.
-    pub fn broken(
-        &mut self,
-        cause: String,
-        is_objection: bool,
-        now: Instant,
-    ) -> (BTreeSet<String>, Vec<Batch>) {
+    /// A message that was in flight alone fails.
+    pub fn broken(&mut self, cause: String, is_objection: bool, now: Instant) -> Broken {
         let (mut sent, mut tenants) = (Vec::new(), BTreeSet::new());
         self.channels.iter_mut().flatten().for_each(|channel| sent.extend(channel.broker.take_unsettled()));
         // A socket can be lost for many reasons, but hardly twice over the same messages.
         let is_blamed = is_objection || sent.iter().any(|pending| pending.outbound.was_sent);
         let is_alone = sent.len() == 1 && (is_objection || sent[0].is_suspect);
+        let is_first_loss = !is_blamed && !sent.is_empty();
         self.disconnected(Some(cause.clone()));
         for mut pending in sent.into_iter().rev() {
             let sender = self.batches.sender_of(&pending);
@@ -184,7 +188,7 @@ impl LinkChannels {
         let mut staying = Vec::from(std::mem::take(&mut self.unassigned));
         let leaving = staying.extract_if(.., is_leaving).collect();
         self.unassigned = staying.into();
-        (tenants, self.batches.take_back(leaving, now))
+        Broken { is_first_loss, batches: self.batches.take_back(leaving, now), tenants }
     }
 
     pub fn fail_unsent(&mut self, failure: &Failure) {

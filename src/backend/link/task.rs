@@ -14,7 +14,7 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 use tracing::Instrument;
 
 use super::apart::Apart;
-use super::channels::{Ended, IDLE, LinkChannels};
+use super::channels::{Broken, Ended, IDLE, LinkChannels};
 use super::login::{LoginCheck, RECHECK_MARGIN};
 use super::{Link, LinkKey, Links, Request, Status};
 use crate::backend::dial::{DialError, Opened};
@@ -120,12 +120,7 @@ impl Task {
             match self.meanwhile(dial).await {
                 Ok((opened, _slot)) => {
                     let Err(loss) = self.use_connection(opened).await else { continue };
-                    if !matches!(loss, Loss::Closed(_)) && self.channels.has_unsettled() {
-                        longest_pause = LONGEST_PAUSE_AFTER_A_BREAK;
-                    }
-                    if self.handle_loss(loss) {
-                        continue;
-                    }
+                    longest_pause = self.handle_loss(loss);
                 }
                 Err(DialError::Refused(close) | DialError::Unacceptable(close)) => {
                     self.refuse(refusal.insert(Failure::Login(close.into())));
@@ -140,6 +135,9 @@ impl Task {
             self.channels.send_confirms(Instant::now());
             if started.elapsed() > IDLE {
                 backoff = BACKOFF.build();
+            }
+            if longest_pause.is_zero() {
+                continue;
             }
             let mut pause = pin!(tokio::time::sleep(backoff.next().unwrap_or_default().min(longest_pause)));
             poll_fn(|cx| {
@@ -157,8 +155,8 @@ impl Task {
         }
     }
 
-    /// True if the link can dial again at once, because whatever may have broken it has left.
-    fn handle_loss(&mut self, loss: Loss) -> bool {
+    /// Gives the longest that the link may pause before it dials again.
+    fn handle_loss(&mut self, loss: Loss) -> Duration {
         let (now, upstream, backends) = (Instant::now(), &self.key.upstream, &self.links.backends);
         let (Loss::Closed(cause) | Loss::Objection(cause) | Loss::Socket(cause)) = &loss;
         tracing::warn!(upstream = upstream.name, cause, "link lost");
@@ -166,10 +164,10 @@ impl Task {
             backends.topologies.invalidate(&upstream.name);
         }
         backends.probe_signals.of(upstream).report_trouble();
-        let (tenants, batches) = match loss {
+        let Broken { is_first_loss, tenants, batches } = match loss {
             Loss::Closed(cause) => {
                 self.channels.disconnected(Some(cause));
-                return false;
+                return Duration::MAX;
             }
             Loss::Objection(cause) => self.channels.broken(cause, true, now),
             Loss::Socket(cause) => self.channels.broken(cause, false, now),
@@ -179,7 +177,12 @@ impl Task {
             self.apart.add(tenant, &self.key, &self.links, now);
         }
         batches.into_iter().for_each(|batch| _ = self.apart.forward(batch, now));
-        !tenants.is_empty()
+        match self.channels.has_unsettled() {
+            // Other tenants wait too. Whatever may have broken the link has left, or will at the next loss.
+            _ if is_first_loss || !tenants.is_empty() => Duration::ZERO,
+            true => LONGEST_PAUSE_AFTER_A_BREAK,
+            false => Duration::MAX,
+        }
     }
 
     /// Ends with `Ok` when the connection is no longer needed.
