@@ -4,7 +4,7 @@
 
 use super::causes::{self, is_cut};
 use crate::simulator::clock::{Millis, NEVER};
-use crate::simulator::history::{Answer, History, Publish};
+use crate::simulator::history::{Answer, Connection, History, Publish};
 use crate::simulator::rules::{Limits, PASSWORDS, Tenant, has_others_user_id};
 use crate::simulator::scenario::{Fault, Mode};
 
@@ -79,7 +79,12 @@ fn connection_errors(history: &History, index: usize, time: Millis) -> Vec<u16> 
         .iter()
         .any(|it| it.ended_at >= client.closed_at && history.channels[it.channel].client == index);
     let has_left = client.closed_at <= time || client.death.is_some();
+    // A heartbeat that crosses the broker's `close-ok` is answered with a reset, which can overtake that.
+    let is_reset_after_close = |home: &Connection| {
+        !home.is_lost && home.ended_at <= time && home.socket.state().to_keyway.is_reset()
+    };
     let causes = [
+        (320, has_left && history.home_of(index).is_some_and(is_reset_after_close)),
         (320, causes::dismissed_at(history, client) <= time),
         (320, causes::home_has_fault(history, index, time, is_cut)),
         (320, is_full && !is_open),

@@ -11,6 +11,8 @@ use crate::wire::frame::MAX_FRAME_MAX;
 const MOST_UNREAD: usize = 16 << 20;
 /// What Linux lets them hold by default.
 const MOST_READ_AHEAD: usize = 10 << 20;
+/// Each lasts until the next check, so together they take a second.
+const MOST_WAITS_FOR_ROOM: u8 = 50;
 /// More than a frame. It bounds what one turn adds to the other buffers, however much was read ahead.
 const MOST_AT_ONCE: usize = 2 * MAX_FRAME_MAX;
 
@@ -24,6 +26,7 @@ pub struct Reader {
     pause: Option<Pause>,
     was_held_up: bool,
     was_held_up_since_check: bool,
+    waits_for_room: u8,
 }
 
 enum Pause {
@@ -152,9 +155,15 @@ impl Reader {
             has_room = covers(permit, held, Claim::Overdraft);
             has_room && len - before < limit
         });
+        let left = limit.saturating_sub(client.input.len() - before);
         self.state = match may_have_more {
-            true => State::CuttingOff(limit.saturating_sub(client.input.len() - before)),
+            true => State::CuttingOff(left),
             false if has_room => State::Buffered,
+            // The client is held up, so what it has yet to send was written before. Others may be cut off first.
+            false if client.is_full() && self.waits_for_room < MOST_WAITS_FOR_ROOM => {
+                self.waits_for_room += 1;
+                State::CuttingOff(left)
+            }
             false => State::Limited(client.unread_bytes()),
         };
         self.offer_again();
@@ -162,8 +171,6 @@ impl Reader {
     }
 }
 
-/// Reading ahead can be done without, so it stops at the bounds that only one message at a time may pass.
 fn covers(permit: &mut Permit, bytes: usize, claim: Claim) -> bool {
-    let more = bytes.saturating_sub(permit.bytes());
-    more == 0 || (permit.share().is_within_bounds(more) && permit.try_grow(more, claim))
+    bytes <= permit.bytes() || permit.try_grow(bytes - permit.bytes(), claim)
 }
