@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 
 use super::weak_map::WeakMap;
 use level::Level;
-use levels::{Height, Levels, RESERVE};
+use levels::{Levels, RESERVE};
 
 pub use permit::{Claim, Permit, Turn};
 
@@ -202,11 +202,6 @@ impl Share {
                 is_in_reserve() || by_itself.fits(more, 1) || self.fits_as_newcomer(levels, more)
             }
         }
-    }
-
-    /// Whether so many bytes more would need no turn but the share's own.
-    pub fn is_within_bounds(&self, more: usize) -> bool {
-        self.fits(more) || self.levels().heights(more)[1..].iter().all(|height| *height == Height::Within)
     }
 
     /// The levels above count it rounded, so that most small changes leave them, and their cache lines, alone.

@@ -7,8 +7,9 @@ use serde_json::{Value as Json, json};
 use super::frames::compare_properties;
 use super::written;
 use super::{json_tree, pieces};
-use crate::frontend::http::batch::lines::{Lines, TooLong};
+use crate::frontend::http::batch::lines::Lines;
 use crate::frontend::http::batch::parse::{Parsed, parse_line};
+use crate::frontend::http::long_json::Limits;
 use crate::wire::content::ContentHeader;
 use crate::wire::frame::{Kind, put_payload};
 use crate::wire::json::{from_properties, line_content};
@@ -23,22 +24,27 @@ pub fn check(data: &[u8]) -> usize {
     assert_eq!(lines, read_lines([data].into_iter()), "the cuts changed the lines");
     let expected = data.split_inclusive(|&byte| byte == b'\n').map(|line| {
         let line = line.strip_suffix(b"\n").unwrap_or(line);
-        if line.len() > LINE_LIMIT { Err(TooLong) } else { Ok(line.to_vec()) }
+        (line.len() <= LINE_LIMIT).then(|| line.to_vec())
     });
     assert_eq!(lines, expected.collect::<Vec<_>>());
     lines.iter().flatten().filter_map(|line| line_content(line)).filter(|line| check_line(line)).count()
 }
 
-fn read_lines<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<Result<Vec<u8>, TooLong>> {
+/// `None` for one that is too long.
+fn read_lines<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<Option<Vec<u8>>> {
     let (mut reader, mut lines) = (Lines::default(), Vec::new());
     let mut feed = |reader: &mut Lines, mut piece: &[u8]| {
         while !piece.is_empty() {
-            lines.extend(reader.feed(&mut piece, LINE_LIMIT).map(|line| line.map(Vec::from)));
+            lines.extend(
+                reader
+                    .feed(&mut piece, Limits::of_short_text(LINE_LIMIT))
+                    .map(|line| Some(line.ok()?.text.to_vec())),
+            );
             assert!(reader.held_bytes() <= LINE_LIMIT);
         }
     };
     pieces.for_each(|piece| feed(&mut reader, piece));
-    if reader.is_mid_line() {
+    if reader.received() > 0 {
         feed(&mut reader, b"\n");
     }
     lines

@@ -83,13 +83,13 @@ impl Meter {
             match purpose {
                 // Each share may have one small message, however full the budget is.
                 Purpose::Upstream(_) => messages += bytes.saturating_sub(small),
-                Purpose::Clients => bodies += bytes.saturating_sub(small),
+                Purpose::Clients => bodies += bytes.saturating_sub(3 * small),
                 Purpose::Mirror(_) => mirrors += bytes,
                 Purpose::Buffers | Purpose::State | Purpose::Anonymous => {}
             }
         }
         messages += bodies - bodies.min(connections * SMALL_BODY);
-        let most = limit + limit / 8 + largest;
+        let most = limit + largest;
         if messages > most {
             return Err(format!("messages take too much of the budget: {messages} bytes, not {most}"));
         }

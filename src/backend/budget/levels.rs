@@ -62,17 +62,12 @@ impl Levels {
             _ => Height::Past,
         };
         let one = most_for_one(self.limit);
-        [
-            Height::Past,
-            height(self.tenant, one),
-            height(self.group, one),
-            height(self.total, self.limit + self.limit / 8),
-        ]
+        [Height::Past, height(self.tenant, one), height(self.group, one), height(self.total, self.limit)]
     }
 }
 
-/// For one tenant, and for one group. With one more message of twice the usual largest size, as a line of JSON can be,
-/// it stays within the bound on the whole.
+/// For one tenant, and for one group. With one more message of the usual largest size, in base64, it stays within the
+/// whole budget.
 pub fn most_for_one(limit: usize) -> usize {
     limit / 5 * 3
 }

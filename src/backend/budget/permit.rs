@@ -100,6 +100,8 @@ impl Permit {
         // A newcomer's message comes in pieces, and the first must not use up its room.
         let is_alone = claim != Claim::Optional && levels.share == self.bytes;
         let body = (self.bytes + more).saturating_sub(2 * MESSAGE_OVERHEAD);
+        // An upload can be base64, in a buffer that has just doubled.
+        let body = if self.share.group.purpose == Purpose::Clients { body / 3 } else { body };
         if is_alone && self.share.fits_as_newcomer(Levels { share: 0, ..levels }, body) {
             return true;
         }

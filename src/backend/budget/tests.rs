@@ -54,7 +54,7 @@ fn a_sick_upstream_neither_keeps_nor_gets_the_turn_of_the_whole_budget() {
     let (budget, is_known) = (Budget::new(LIMIT), Arc::new(AtomicBool::new(false)));
     let is_sick = is_known.clone();
     budget.learn_of_sick_upstreams(move |name| name == "sick" && is_sick.load(Relaxed));
-    let _uploads = Permit::of(budget.share(Purpose::Clients, "others"), LIMIT);
+    let _uploads = Permit::of(budget.share(Purpose::Clients, "others"), LIMIT - 8 * MIB);
     let parked = arrive(&share(&budget, "sick", "first"), LARGEST);
     assert_eq!((parked.bytes(), arrive(&share(&budget, "healthy", "good"), LARGEST).bytes()), (LARGEST, 0));
     is_known.store(true, Relaxed);
@@ -75,7 +75,7 @@ fn a_tenant_that_fills_its_share_leaves_room_for_a_large_message_to_the_same_ups
 
 #[test]
 fn nor_does_one_that_fills_all_its_shares_with_the_longest_lines() {
-    for size in [MIB, LARGEST, 2 * LARGEST + (128 << 10)] {
+    for size in [MIB, LARGEST, LARGEST / 5 * 7 + MIB] {
         for first in 0..4 {
             let budget = Budget::new(LIMIT);
             let mut purposes = ["a", "b", "c"].map(|name| Purpose::Upstream(name.into())).to_vec();

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use super::authentication::Caller;
-use super::long_json::{self, Json};
+use super::long_json::{Json, Limits};
 use super::options::Options;
 use super::send::{Outgoing, send};
 use super::server::{RequestBody, respond_with};
@@ -23,7 +23,7 @@ use super::{Connection, Problem, body};
 use crate::backend::{Claim, LEAST_BYTES_PER_SECOND, Permit};
 use crate::wire::address::Address;
 use crate::wire::json::line_content;
-use lines::{Lines, TooLong};
+use lines::Lines;
 use parse::{Parsed, parse_line};
 use pending::PendingLines;
 
@@ -94,7 +94,7 @@ impl BatchReader<'_> {
                     .map_err(|_| body::too_slow())??;
             }
             // The last line needs no line break, but only if the body really ended there.
-            if self.lines.is_mid_line() { self.take(b"\n").await } else { Ok(()) }
+            if self.lines.received() > 0 { self.take(b"\n").await } else { Ok(()) }
         };
         let broken_off = read.await.err();
         let (has_unread_input, Self { mut pending, .. }) = (broken_off.is_some(), { self });
@@ -124,18 +124,16 @@ impl BatchReader<'_> {
             while self.pending.is_full() {
                 self.caller.renewing_during(self.pending.pass_on_oldest()).await;
             }
-            let limit = body::json_limit(self.caller.principal.snapshot.limits.max_http_body());
-            if let Some((buffer, more)) = self.lines.buffer_for(piece, limit) {
-                self.pending.meanwhile(self.upload.reserve(buffer, more, limit, &mut self.caller)).await?;
+            let limits = Limits::of(self.caller.principal.snapshot.limits.max_http_body());
+            if let Some((buffer, more)) = self.lines.buffer_for(piece) {
+                self.pending
+                    .meanwhile(self.upload.reserve(buffer, more, limits.held, &mut self.caller))
+                    .await?;
             }
             self.caller.renew().await?;
-            let Some(line) = self.lines.feed(&mut piece, limit) else { break };
+            let Some(json) = self.lines.feed(&mut piece, limits) else { break };
             let upload = std::mem::take(&mut self.upload);
             self.checkpoint = None;
-            let json = match line {
-                Ok(line) => long_json::split(line).await,
-                Err(TooLong) => Err(Problem::too_long(limit)),
-            };
             match json.and_then(|json| outgoing_of(json, self.mandatory)).transpose() {
                 None => {}
                 Some(Ok(outgoing)) => {
@@ -151,14 +149,14 @@ impl BatchReader<'_> {
 
     /// A long line that arrives too slowly must not keep its part of the budget.
     fn check_progress(&mut self) -> Result<(), Problem> {
-        let held = self.lines.held_bytes();
-        self.upload.permit.take_if(|_| held == 0);
+        let received = self.lines.received();
+        self.upload.permit.take_if(|_| !self.lines.is_holding());
         if self.upload.permit.is_some() {
             // Its waits for room are not its own fault.
             let now = Instant::now() - self.upload.waited;
-            let (since, before) = *self.checkpoint.get_or_insert((now, held));
-            if held - before >= LEAST_BYTES_PER_SECOND * body::TIMEOUT.as_secs() as usize {
-                self.checkpoint = Some((now, held));
+            let (since, before) = *self.checkpoint.get_or_insert((now, received));
+            if received - before >= LEAST_BYTES_PER_SECOND * body::TIMEOUT.as_secs() as usize {
+                self.checkpoint = Some((now, received));
             } else if now - since >= body::TIMEOUT {
                 return Err(body::line_too_slow());
             }

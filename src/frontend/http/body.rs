@@ -8,6 +8,7 @@ use hyper::body::Body;
 use tokio::time::{Instant, sleep_until};
 
 use super::authentication::Caller;
+use super::long_json::{JsonBuffer, Limits};
 use super::problem::{Kind, Problem};
 use super::server::RequestBody;
 use super::upload::{UNCHARGED, Upload};
@@ -17,16 +18,55 @@ use crate::state::AppState;
 /// For a whole body, or for each piece of a batch.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct WholeBody {
-    /// Past the limit, this is only as much as was announced or seen, and `bytes` is incomplete.
+pub struct WholeBody<T> {
+    /// Past the limit, this is only as much as was announced or seen, and `content` is incomplete.
     pub size: u64,
-    pub bytes: Vec<u8>,
+    pub content: T,
     pub upload: Upload,
 }
 
-/// How long the JSON for a message may be. That leaves room for base64, or for many escapes.
-pub fn json_limit(max_message_bytes: usize) -> usize {
-    max_message_bytes.saturating_mul(2).saturating_add(128 << 10)
+/// What a body is collected in. Each method is given `max_message_bytes`.
+pub trait Content: Default {
+    fn longest_body(max: usize) -> usize;
+    fn most_held(max: usize) -> usize;
+    fn buffer(&mut self) -> &mut Vec<u8>;
+    fn add(&mut self, piece: &[u8], max: usize);
+}
+
+impl Content for Vec<u8> {
+    fn longest_body(max: usize) -> usize {
+        max
+    }
+
+    fn most_held(max: usize) -> usize {
+        max
+    }
+
+    fn buffer(&mut self) -> &mut Vec<u8> {
+        self
+    }
+
+    fn add(&mut self, piece: &[u8], _: usize) {
+        self.extend_from_slice(piece);
+    }
+}
+
+impl Content for JsonBuffer {
+    fn longest_body(max: usize) -> usize {
+        Limits::of(max).text
+    }
+
+    fn most_held(max: usize) -> usize {
+        Limits::of(max).held
+    }
+
+    fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
+    }
+
+    fn add(&mut self, piece: &[u8], max: usize) {
+        self.push(piece, Limits::of(max));
+    }
 }
 
 pub fn too_slow() -> Problem {
@@ -48,18 +88,17 @@ pub async fn next_piece(body: &mut RequestBody, app: &AppState) -> Result<Option
 
 /// The budget is charged as bytes arrive, so a caller that only announces a body takes none of it.
 ///
-/// `limit_for` gives the limit from `max_message_bytes`. The caller is left with the rules that the body was judged by.
-pub async fn read_whole(
+/// The caller is left with the rules that the body was judged by.
+pub async fn read_whole<T: Content>(
     mut body: RequestBody,
-    limit_for: impl Fn(usize) -> usize,
     charge: &mut WindowCharge,
     caller: &mut Caller<'_>,
-) -> Result<WholeBody, Problem> {
+) -> Result<WholeBody<T>, Problem> {
     let (announced, app) = (body.size_hint(), caller.app());
-    let limit = |caller: &Caller<'_>| limit_for(caller.principal.snapshot.limits.max_http_body());
-    let (mut size, mut bytes, mut upload, mut started) =
-        (announced.lower(), Vec::new(), Upload::default(), None);
-    while size <= limit(caller) as u64 && !body.is_end_stream() {
+    let max = |caller: &Caller<'_>| caller.principal.snapshot.limits.max_http_body();
+    let (mut received, mut content, mut upload, mut started) = (0, T::default(), Upload::default(), None);
+    let mut size = announced.lower();
+    while size <= T::longest_body(max(caller)) as u64 && !body.is_end_stream() {
         // Most bodies are there at once, and need no timer.
         let deadline = async {
             Box::pin(sleep_until(*started.get_or_insert_with(Instant::now) + TIMEOUT + upload.waited)).await
@@ -71,16 +110,16 @@ pub async fn read_whole(
         };
         caller.renew().await?;
         let Some(piece) = piece else { break };
-        size = size.max((bytes.len() + piece.len()) as u64);
-        if size <= limit(caller) as u64 {
+        received += piece.len();
+        size = size.max(received as u64);
+        if size <= T::longest_body(max(caller)) as u64 {
             // A longer body may have to wait for room, with the rest of it unread.
-            let (held, most) =
-                (bytes.len() + piece.len(), announced.exact().map_or(limit(caller), |it| it as usize));
-            charge.cover_body(if held > UNCHARGED { most } else { held })?;
-            upload.reserve(&mut bytes, piece.len(), most, caller).await?;
-            bytes.extend_from_slice(&piece);
+            let most = T::most_held(max(caller)).min(announced.exact().map_or(usize::MAX, |it| it as usize));
+            charge.cover_body(if received > UNCHARGED { most } else { received })?;
+            upload.reserve(content.buffer(), piece.len(), most, caller).await?;
+            content.add(&piece, max(caller));
         }
     }
-    charge.cover_body(bytes.len().min(UNCHARGED))?;
-    Ok(WholeBody { size, bytes, upload })
+    charge.cover_body(received.min(UNCHARGED))?;
+    Ok(WholeBody { size, content, upload })
 }

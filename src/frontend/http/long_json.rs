@@ -1,7 +1,7 @@
-//! Taking the payload out of the JSON for a large message.
+//! Collecting the JSON for one message, and taking the payload out of a long one.
 //!
-//! A JSON parser would copy it twice, outside the budget and without a pause. So it is unescaped where it lies, a piece at
-//! a time, and the parser gets only the rest.
+//! A JSON parser would copy the payload twice, outside the budget and without a pause. So it is unescaped where it lies,
+//! as it arrives, and the parser gets only the rest.
 
 use std::borrow::Cow;
 
@@ -11,6 +11,8 @@ use crate::wire::json::line_content;
 /// The most that the parser is given.
 const MOST_PARSED: usize = 1 << 20;
 const PIECE: usize = 64 << 10;
+/// A surrogate pair, and a character after it.
+const LONGEST_ESCAPE: usize = 16;
 
 pub struct Json<'a> {
     /// If there is a `payload`, it is `""` here.
@@ -18,35 +20,151 @@ pub struct Json<'a> {
     pub payload: Option<String>,
 }
 
-#[inline]
-pub async fn split(text: Cow<'_, [u8]>) -> Result<Json<'_>, Problem> {
-    if text.len() <= MOST_PARSED || line_content(&text).is_none() {
-        return Ok(Json { text, payload: None });
-    }
-    Box::pin(take_payload(text.into_owned(), PIECE)).await
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub text: usize,
+    /// With the payload unescaped.
+    pub held: usize,
+    parsed: usize,
 }
 
-async fn take_payload(mut text: Vec<u8>, piece: usize) -> Result<Json<'static>, Problem> {
-    let too_much =
-        || Problem::bad_request("apart from the text of its payload, the JSON is longer than 1 MiB");
-    let no_string = || Problem::bad_request("the payload is not a well-formed JSON string");
-    let start = payload_start(&text[..text.len().min(MOST_PARSED)]).ok_or_else(too_much)?;
-    let (mut rest, mut read, mut written) = (text[..start].to_vec(), start, 0);
-    while *text.get(read).ok_or_else(no_string)? != b'"' {
-        let end = read + piece_len(&text[read..], piece);
-        let quoted = [b"\"", &text[read..end], b"\""].concat();
-        let plain: String = serde_json::from_slice(&quoted).map_err(|_| no_string())?;
-        text[written..][..plain.len()].copy_from_slice(plain.as_bytes());
-        (read, written) = (end, written + plain.len());
-        tokio::task::yield_now().await;
+#[derive(Default)]
+pub struct JsonBuffer {
+    pub bytes: Vec<u8>,
+    /// The length of the text so far.
+    received: usize,
+    state: State,
+}
+
+#[derive(Default, Clone, Copy, PartialEq, Eq)]
+enum State {
+    #[default]
+    Short,
+    /// The payload lies unescaped between `start` and `end`.
+    InPayload {
+        start: usize,
+        end: usize,
+    },
+    AfterPayload {
+        start: usize,
+        end: usize,
+    },
+    /// The bytes are dropped.
+    Bad(Flaw),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flaw {
+    TooLong,
+    TooMuchBesidePayload,
+    BadString,
+}
+
+impl Limits {
+    /// The text has room for many escapes, and what is held for base64 with line breaks.
+    #[inline]
+    pub fn of(max_message_bytes: usize) -> Self {
+        let text = max_message_bytes.saturating_mul(2).saturating_add(128 << 10);
+        let held = (max_message_bytes / 5).saturating_mul(7).saturating_add(MOST_PARSED + 2 * LONGEST_ESCAPE);
+        Self { text, held: held.min(text), parsed: MOST_PARSED }
     }
-    if start + text.len() - read > MOST_PARSED {
-        return Err(too_much());
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn of_short_text(text: usize) -> Self {
+        Self { text, held: text, parsed: text }
     }
-    rest.extend_from_slice(&text[read..]);
-    text.truncate(written);
-    text.shrink_to_fit();
-    Ok(Json { text: rest.into(), payload: Some(String::from_utf8(text).map_err(|_| no_string())?) })
+
+    /// Whether text of this length goes to the parser as it is.
+    #[inline]
+    pub fn is_short(self, len: usize) -> bool {
+        len <= self.text.min(self.parsed)
+    }
+}
+
+impl JsonBuffer {
+    pub fn received(&self) -> usize {
+        self.received
+    }
+
+    /// Whether it keeps what it is given.
+    pub fn is_collecting(&self) -> bool {
+        !matches!(self.state, State::Bad(_))
+    }
+
+    pub fn push(&mut self, piece: &[u8], limits: Limits) {
+        self.received += piece.len();
+        if self.received > limits.text {
+            (self.state, self.bytes) = (State::Bad(Flaw::TooLong), Vec::new());
+        } else if self.is_collecting() {
+            self.bytes.extend_from_slice(piece);
+            self.advance(LONGEST_ESCAPE, limits);
+        }
+    }
+
+    /// Up to `unfinished` bytes at the end are left for later.
+    fn advance(&mut self, unfinished: usize, limits: Limits) {
+        if let Err(flaw) = self.try_advance(unfinished, limits) {
+            (self.state, self.bytes) = (State::Bad(flaw), Vec::new());
+        }
+    }
+
+    fn try_advance(&mut self, unfinished: usize, limits: Limits) -> Result<(), Flaw> {
+        let text = &mut self.bytes;
+        if self.state == State::Short && text.len() > limits.parsed {
+            if line_content(text).is_none() {
+                text.clear();
+                return Ok(());
+            }
+            let start = payload_start(&text[..limits.parsed]).ok_or(Flaw::TooMuchBesidePayload)?;
+            self.state = State::InPayload { start, end: start };
+        }
+        if let State::InPayload { start, mut end } = self.state {
+            let mut read = end;
+            while read + unfinished < text.len() && text[read] != b'"' {
+                let next = read + piece_len(&text[read..], PIECE.min(text.len() - read - unfinished));
+                let quoted = [b"\"", &text[read..next], b"\""].concat();
+                let plain: String = serde_json::from_slice(&quoted).map_err(|_| Flaw::BadString)?;
+                text[end..][..plain.len()].copy_from_slice(plain.as_bytes());
+                (read, end) = (next, end + plain.len());
+            }
+            text.drain(end..read);
+            self.state = match text.get(end) {
+                Some(b'"') => State::AfterPayload { start, end },
+                _ => State::InPayload { start, end },
+            };
+        }
+        match self.state {
+            State::AfterPayload { start, end } if start + text.len() - end > limits.parsed => {
+                Err(Flaw::TooMuchBesidePayload)
+            }
+            _ if text.len() > limits.held => Err(Flaw::TooLong),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn finish(mut self, limits: Limits) -> Result<Json<'static>, Problem> {
+        self.advance(0, limits);
+        let no_string = || Problem::bad_request("the payload is not a well-formed JSON string");
+        match self.state {
+            State::Short => Ok(Json { text: self.bytes.into(), payload: None }),
+            State::AfterPayload { start, end } => {
+                let mut payload = self.bytes;
+                let text = [&payload[..start], &payload[end..]].concat();
+                payload.truncate(end);
+                payload.drain(..start);
+                Ok(Json {
+                    text: text.into(),
+                    payload: Some(String::from_utf8(payload).map_err(|_| no_string())?),
+                })
+            }
+            State::InPayload { .. } | State::Bad(Flaw::BadString) => Err(no_string()),
+            State::Bad(Flaw::TooLong) if self.received > limits.text => Err(Problem::too_long(limits.text)),
+            State::Bad(Flaw::TooLong) => Err(Problem::too_long(limits.held)),
+            State::Bad(Flaw::TooMuchBesidePayload) => {
+                Err(Problem::bad_request("apart from the text of its payload, the JSON is longer than 1 MiB"))
+            }
+        }
+    }
 }
 
 /// The place after the opening quote of the outermost object's `payload`.
@@ -95,12 +213,33 @@ mod tests {
 
     use super::*;
 
+    fn collected(text: &str, piece: usize, limits: Limits) -> Result<Json<'static>, Problem> {
+        let mut buffer = JsonBuffer::default();
+        for piece in text.as_bytes().chunks(piece) {
+            buffer.push(piece, limits);
+            assert!(buffer.bytes.len() <= limits.held);
+        }
+        buffer.finish(limits)
+    }
+
     fn rejoined(text: &str, piece: usize) -> Option<Value> {
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        let Json { text, payload } = runtime.block_on(take_payload(text.into(), piece)).ok()?;
+        let Json { text, payload } =
+            collected(text, piece, Limits { text: 999, held: 999, parsed: 60 }).ok()?;
         let mut value: Value = serde_json::from_slice(&text).ok()?;
         assert_eq!(std::mem::replace(&mut value["payload"], payload.into()), "");
         Some(value)
+    }
+
+    #[test]
+    fn escapes_take_no_room_and_a_payload_that_cannot_fit_is_dropped() {
+        let status = |payload: String| {
+            let json = collected(&format!(r#"{{"payload":"{payload}"}}"#), 16 << 10, Limits::of(4 << 20));
+            json.map(|json| json.payload.unwrap().len())
+                .map_err(|problem| problem.kind.status_and_code().0.as_u16())
+        };
+        assert_eq!(status("\\n".repeat(4 << 20)), Ok(4 << 20));
+        assert_eq!(status("x".repeat(7 << 20)), Err(413));
+        assert_eq!(status("\\n".repeat(5 << 20)), Err(413));
     }
 
     proptest! {
@@ -112,7 +251,7 @@ mod tests {
             payload in r#"(a|é|😀|\\n|\\\\|\\"|\\u00e9|\\ud83d\\uDE00){0,9}(|||\\|"|\\ud83d|\\u0|\t)a?"#,
             piece in 1..20usize,
         ) {
-            let text = format!(r#"{{{before}"payload" : "{payload}","z":1}}"#);
+            let text = format!(r#"{{{before}"payload" : "{start}{payload}","z":1}}"#, start = "b".repeat(60));
             prop_assert_eq!(rejoined(&text, piece), serde_json::from_str(&text).ok());
         }
     }

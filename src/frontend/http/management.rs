@@ -13,10 +13,11 @@ use serde_json::{Value, json};
 use super::authentication::Caller;
 use super::body::{self, WholeBody};
 use super::draft::Draft;
+use super::long_json::{JsonBuffer, Limits};
 use super::problem::{Kind, shortened};
 use super::send::{Outgoing, send};
 use super::server::{RequestBody, Response, respond};
-use super::{Connection, Problem, long_json};
+use super::{Connection, Problem};
 use crate::backend::CloseKind;
 use crate::policy::Reason;
 use crate::wire::address::Address;
@@ -104,15 +105,15 @@ async fn try_publish(
 ) -> Result<bool, Rejection> {
     let vhost = Some(percent_decode_str(vhost).decode_utf8_lossy().into_owned());
     let (mut caller, mut charge) = Caller::of(connection, head, &body, &vhost).await?;
-    let WholeBody { size, bytes, upload } =
-        body::read_whole(body, body::json_limit, &mut charge, &mut caller).await?;
-    let limit = body::json_limit(caller.principal.snapshot.limits.max_http_body());
-    if size > limit as u64 {
-        return Err(Problem::too_long(limit).into());
+    let WholeBody { size, content, upload } =
+        body::read_whole::<JsonBuffer>(body, &mut charge, &mut caller).await?;
+    let limits = Limits::of(caller.principal.snapshot.limits.max_http_body());
+    if size > limits.text as u64 {
+        return Err(Problem::too_long(limits.text).into());
     }
 
     let parse = async move {
-        let mut request = Request::parse(long_json::split(bytes.into()).await?)?;
+        let mut request = Request::parse(content.finish(limits)?)?;
         let key = request.routing_key.take();
         let key = key.as_str().ok_or_else(|| bad("routing_key_not_string"))?;
         let body = request.take_body()?;

@@ -30,14 +30,14 @@ pub async fn publish(
     if exchange.is_empty() {
         return Err(Problem::bad_request("name an exchange, or `amq.default`"));
     }
-    let WholeBody { size, bytes, upload } = read_whole(body, |limit| limit, &mut charge, &mut caller).await?;
+    let WholeBody { size, content, upload } = read_whole(body, &mut charge, &mut caller).await?;
 
     let outgoing = {
         let [exchange, key] = &[exchange, key].map(|part| match part.contains('%') {
             true => Cow::from(percent_decode_str(part)),
             false => part.as_bytes().into(),
         });
-        Outgoing::new(Address { exchange, key }, &draft_of(&head.headers)?, bytes, size, mandatory)
+        Outgoing::new(Address { exchange, key }, &draft_of(&head.headers)?, content, size, mandatory)
     };
     let sent = send(&mut caller, outgoing, upload).await?;
     drop(caller);
