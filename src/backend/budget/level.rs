@@ -12,6 +12,13 @@ use super::{RECHECK, Share};
 /// A share that still waits has asked again by then.
 const PLACE_KEPT: Duration = RECHECK.saturating_add(Duration::from_millis(10));
 
+/// Shares that have waited so long go in the order that they came. Before that, the one that holds least goes first.
+const LONG_WAIT: Duration = Duration::from_millis(200);
+
+/// Since when a share has been waiting for a turn, and when it last asked.
+#[derive(Debug, Default)]
+pub struct Waiting(Mutex<Option<(Instant, Instant)>>);
+
 #[derive(Debug, Default)]
 pub struct Level {
     /// It can be negative for a moment, when two threads' changes overtake each other.
@@ -20,8 +27,19 @@ pub struct Level {
     pub turn: AtomicU64,
     /// The share of the permit that was given it last.
     holder: Mutex<Weak<Share>>,
-    /// Of the shares that wait for the turn, the one that holds least, and when it last asked.
+    /// Of the shares that wait for the turn, the one that goes first, and when it last asked.
     next: Mutex<Option<(Weak<Share>, Instant)>>,
+}
+
+impl Waiting {
+    fn since(&self, now: Instant) -> Option<Instant> {
+        self.0.lock().filter(|(_, asked)| now - *asked < LONG_WAIT).map(|(since, _)| since)
+    }
+}
+
+/// The lowest goes first.
+fn rank(share: &Share, now: Instant) -> (Instant, usize) {
+    (share.waiting.since(now).filter(|since| now - *since >= LONG_WAIT).unwrap_or(now), share.used())
 }
 
 impl Level {
@@ -38,7 +56,9 @@ impl Level {
 
     /// Does nothing if another permit has taken the turn meanwhile.
     pub fn end_turn(&self, id: u64) {
-        let _perhaps_taken = self.turn.compare_exchange(id, 0, Relaxed, Relaxed);
+        if self.turn.compare_exchange(id, 0, Relaxed, Relaxed).is_ok() {
+            self.next().into_iter().for_each(|next| next.wake());
+        }
     }
 
     pub fn holder(&self) -> Option<Arc<Share>> {
@@ -49,22 +69,26 @@ impl Level {
         self.next.lock().as_ref().filter(|(_, asked)| asked.elapsed() < PLACE_KEPT)?.0.upgrade()
     }
 
-    /// A share that waits for the turn and holds less than `share`. It goes first, or a busy share would never let go.
+    /// A share that waits for the turn and goes before `share`. Without that, a busy share would never let go.
     pub fn ahead_of(&self, share: &Share) -> Option<Arc<Share>> {
-        self.next().filter(|next| !std::ptr::eq(&**next, share) && next.used() < share.used())
+        let now = Instant::now();
+        self.next().filter(|next| !std::ptr::eq(&**next, share) && rank(next, now) < rank(share, now))
     }
 
     pub fn wait_for_turn(&self, share: &Arc<Share>) {
+        let now = Instant::now();
+        let since = share.waiting.since(now).unwrap_or(now);
+        *share.waiting.0.lock() = Some((since, now));
         match self.ahead_of(share) {
             Some(next) if self.turn.load(Relaxed) == 0 => next.wake(),
             Some(_) => {}
-            None => *self.next.lock() = Some((Arc::downgrade(share), Instant::now())),
+            None => *self.next.lock() = Some((Arc::downgrade(share), now)),
         }
     }
 
     pub fn take_turn(&self, id: u64, share: &Arc<Share>) {
         self.turn.store(id, Relaxed);
-        *self.holder.lock() = Arc::downgrade(share);
+        (*self.holder.lock(), *share.waiting.0.lock()) = (Arc::downgrade(share), None);
         self.next.lock().take_if(|(next, _)| next.as_ptr() == Arc::as_ptr(share));
     }
 }

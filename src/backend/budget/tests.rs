@@ -127,6 +127,21 @@ async fn a_busy_share_leaves_the_turn_to_one_that_waits_and_holds_less() {
     assert_eq!(arrive(&hog, LARGEST).bytes(), LARGEST);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_share_that_holds_much_is_not_passed_over_for_ever() {
+    let budget = Budget::new(LIMIT);
+    let mut unfinished = Permit::of(budget.share(Purpose::Clients, "rich"), LIMIT + MIB);
+    let (busy, mut served) = (share(&budget, "a", "busy"), 0);
+    let mut passing = arrive(&busy, LARGEST);
+    while passing.bytes() == LARGEST {
+        assert!(served < 10 && !unfinished.try_grow(MIB, Claim::Usual));
+        tokio::time::sleep(RECHECK).await;
+        drop(passing);
+        (passing, served) = (arrive(&busy, LARGEST), served + 1);
+    }
+    assert!(served > 1 && unfinished.try_grow(MIB, Claim::Usual));
+}
+
 #[test]
 fn buffers_keep_no_turn_from_the_message_that_would_free_them() {
     for held in [40 * MIB, 80 * MIB] {
