@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::weak_map::WeakMap;
-use level::{Level, Waiting};
+use level::Level;
 use levels::{Levels, RESERVE};
 
 pub use permit::{Claim, Permit, Turn};
@@ -88,7 +88,6 @@ pub struct Share {
     group: Arc<Group>,
     tenant: Arc<Level>,
     level: Level,
-    waiting: Waiting,
     is_awaited: AtomicBool,
     freed: Notify,
 }
@@ -135,7 +134,6 @@ impl Budget {
             group: group.clone(),
             tenant: self.tenants.get_or_insert_with(tenant.to_owned(), Level::default),
             level: Level::default(),
-            waiting: Waiting::default(),
             is_awaited: false.into(),
             freed: Notify::new(),
         };

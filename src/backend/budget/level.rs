@@ -12,12 +12,8 @@ use super::{RECHECK, Share};
 /// A share that still waits has asked again by then.
 const PLACE_KEPT: Duration = RECHECK.saturating_add(Duration::from_millis(10));
 
-/// Shares that have waited so long go in the order that they came. Before that, the one that holds least goes first.
-const LONG_WAIT: Duration = Duration::from_millis(200);
-
-/// Since when a share has been waiting for a turn, and when it last asked.
-#[derive(Debug, Default)]
-pub struct Waiting(Mutex<Option<(Instant, Instant)>>);
+/// A new tenant or share counts as served so long ago. With more, those that keep reconnecting would starve the rest.
+const HEAD_START: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct Level {
@@ -29,17 +25,23 @@ pub struct Level {
     holder: Mutex<Weak<Share>>,
     /// Of the shares that wait for the turn, the one that goes first, and when it last asked.
     next: Mutex<Option<(Weak<Share>, Instant)>>,
+    /// Of a tenant or a share: when it last got a turn that other shares can want too.
+    served: Served,
 }
 
-impl Waiting {
-    fn since(&self, now: Instant) -> Option<Instant> {
-        self.0.lock().filter(|(_, asked)| now - *asked < LONG_WAIT).map(|(since, _)| since)
+#[derive(Debug)]
+struct Served(Mutex<Instant>);
+
+impl Default for Served {
+    fn default() -> Self {
+        let now = Instant::now();
+        Self(now.checked_sub(HEAD_START).unwrap_or(now).into())
     }
 }
 
-/// The lowest goes first.
-fn rank(share: &Share, now: Instant) -> (Instant, usize) {
-    (share.waiting.since(now).filter(|since| now - *since >= LONG_WAIT).unwrap_or(now), share.used())
+/// The lowest goes first: tenants take turns, and so do each one's shares.
+fn rank(share: &Share) -> [Instant; 2] {
+    [&*share.tenant, &share.level].map(|level| *level.served.0.lock())
 }
 
 impl Level {
@@ -71,24 +73,23 @@ impl Level {
 
     /// A share that waits for the turn and goes before `share`. Without that, a busy share would never let go.
     pub fn ahead_of(&self, share: &Share) -> Option<Arc<Share>> {
-        let now = Instant::now();
-        self.next().filter(|next| !std::ptr::eq(&**next, share) && rank(next, now) < rank(share, now))
+        self.next().filter(|next| rank(next) < rank(share))
     }
 
     pub fn wait_for_turn(&self, share: &Arc<Share>) {
-        let now = Instant::now();
-        let since = share.waiting.since(now).unwrap_or(now);
-        *share.waiting.0.lock() = Some((since, now));
         match self.ahead_of(share) {
             Some(next) if self.turn.load(Relaxed) == 0 => next.wake(),
             Some(_) => {}
-            None => *self.next.lock() = Some((Arc::downgrade(share), now)),
+            None => *self.next.lock() = Some((Arc::downgrade(share), Instant::now())),
         }
     }
 
     pub fn take_turn(&self, id: u64, share: &Arc<Share>) {
         self.turn.store(id, Relaxed);
-        (*self.holder.lock(), *share.waiting.0.lock()) = (Arc::downgrade(share), None);
+        *self.holder.lock() = Arc::downgrade(share);
+        if !std::ptr::eq(self, &share.level) {
+            [&*share.tenant, &share.level].iter().for_each(|level| *level.served.0.lock() = Instant::now());
+        }
         self.next.lock().take_if(|(next, _)| next.as_ptr() == Arc::as_ptr(share));
     }
 }

@@ -108,7 +108,7 @@ fn a_turn_from_a_peak_that_is_over_keeps_nobody_waiting() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_busy_share_leaves_the_turn_to_one_that_waits_and_holds_less() {
+async fn a_busy_share_leaves_the_turn_to_one_that_waits() {
     let budget = Budget::new(LIMIT);
     let (hog, good) = (share(&budget, "a", "hog"), share(&budget, "a", "good"));
     let _held = Permit::of(hog.clone(), 36 * MIB);
@@ -131,15 +131,16 @@ async fn a_busy_share_leaves_the_turn_to_one_that_waits_and_holds_less() {
 async fn a_share_that_holds_much_is_not_passed_over_for_ever() {
     let budget = Budget::new(LIMIT);
     let mut unfinished = Permit::of(budget.share(Purpose::Clients, "rich"), LIMIT + MIB);
-    let (busy, mut served) = (share(&budget, "a", "busy"), 0);
-    let mut passing = arrive(&busy, LARGEST);
+    let mut passing = arrive(&share(&budget, "a", 0), LARGEST);
+    // Each message is of a tenant that has just connected.
+    let mut tenants = 1..10;
     while passing.bytes() == LARGEST {
-        assert!(served < 10 && !unfinished.try_grow(MIB, Claim::Usual));
+        assert!(!unfinished.try_grow(MIB, Claim::Usual));
         tokio::time::sleep(RECHECK).await;
         drop(passing);
-        (passing, served) = (arrive(&busy, LARGEST), served + 1);
+        passing = arrive(&share(&budget, "a", tenants.next().unwrap()), LARGEST);
     }
-    assert!(served > 1 && unfinished.try_grow(MIB, Claim::Usual));
+    assert!(unfinished.try_grow(MIB, Claim::Usual));
 }
 
 #[test]
