@@ -109,17 +109,17 @@ fn a_transaction_whose_delivery_has_gone_back_does_not_commit() {
 
 #[test]
 fn nor_does_one_that_holds_an_ack_keep_its_delivery_while_its_publishes_wait() {
-    let (keyway, mut direct) = (start(), brokers()[0].with_queue("dead.late", "#"));
+    let (keyway, mut direct) = (start(), brokers()[0].with_queue("dead.undone", "#"));
     let mut client = holding(keyway.client(SLOW), &mut direct, "dead.acked");
     client.select_transactions();
     client.send(1, Class::Basic(Basic::Ack(basic::Ack { delivery_tag: 1, multiple: false })));
-    client.publish((1..=60).map(|n| message("dead.late", "k", n)));
+    client.publish((1..=60).map(|n| message("dead.undone", "k", n)));
     client.send(1, Class::Tx(tx::AMQPMethod::Commit(tx::Commit {})));
     eventually("the ack is read", || keyway.metric("keyway_publishes_total", "") > 0);
     drop(client);
     assert_released(&mut direct, "dead.acked");
     eventually("its connection is over", || keyway.metric("keyway_connections", "protocol=amqp") == 0);
-    assert_eq!(direct.drain("dead.late"), []);
+    assert_eq!(direct.drain("dead.undone"), []);
 }
 
 #[test]
