@@ -13,8 +13,8 @@ use crate::backend::{Budget, Purpose, Share};
 pub const CONNECTION_BYTES: usize = 64 << 10;
 /// For buffers and for channels, 4 MiB each. The formula has them in its fixed part.
 const RESERVES: usize = 8 << 20;
-/// Without those, connections that are not yet frugal still fill their buffers once.
-const LEAST_RESERVES: usize = 512 << 10;
+/// Without those, a connection that is not yet frugal still fills its four buffers once.
+const LEAST_RESERVES: usize = 1 << 20;
 /// Optional copies may take so much of the formula's fixed part, however small the budget is.
 const MIRROR_BYTES: usize = 1 << 20;
 /// A message's headers and bookkeeping.

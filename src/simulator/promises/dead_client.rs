@@ -9,12 +9,20 @@ use crate::simulator::scenario::Death;
 const USUAL_WINDOW: usize = 32 << 10;
 /// For a `basic.get` that a blocked broker answers long after the client has died.
 const ROUND_TRIP: Millis = 200;
+/// For a consume that is read while the close is still stuck behind the data after it.
+const NEXT_CHECK: Millis = 200;
 
 pub fn check(history: &History, broken: &mut Vec<String>) {
     for hold in &history.holds {
         let (client, connection) = (&history.clients[hold.client], &history.connections[hold.connection]);
-        let deadline =
-            (closed_at(client) + A_SECOND).max(if hold.is_consumer { 0 } else { hold.from + ROUND_TRIP });
+        let is_before_close =
+            client.socket.state().to_keyway.end.is_some_and(|end| end.0 + ROUND_TRIP > hold.from);
+        let least = match hold.is_consumer {
+            true if is_before_close => hold.from + NEXT_CHECK + ROUND_TRIP,
+            true => 0,
+            false => hold.from + ROUND_TRIP,
+        };
+        let deadline = (closed_at(client) + A_SECOND).max(least);
         // A broker that does not read notices the end of its connection later, and keyway can do no more.
         let until = hold.until.min(connection.socket.state().keyway_closed_at);
         if until > deadline.max(hold.from) && !causes::has_fault(history, connection.broker, until, is_stall)

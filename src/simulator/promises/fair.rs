@@ -77,7 +77,8 @@ fn owed(history: &History) -> Vec<Owed<'_>> {
         let is_upload = history.sender(publish).is_http && publish.message.body.len() > SMALL_BODY;
         let since = if is_upload { since.max(uploads_clear_at) } else { since };
         let deadline = since + MOST_ADDED + time_without_keyway(history, publish, &brokers, since);
-        let answered_at = publish.answer.map_or(deadline, |answer| answer.0);
+        let ended_at = history.sender(publish).error.as_ref().map_or(0, |error| error.sent_at);
+        let answered_at = publish.answer.map_or(deadline.max(ended_at), |answer| answer.0);
         // Room is promised to a tenant that holds nothing, and its own earlier message is judged by itself.
         let is_behind_its_own = matches!(publish.answer, Some((time, Answer::Status(503))) if time < since);
         if !is_behind_its_own && is_promised(history, publish, &brokers, answered_at.min(deadline)) {
