@@ -46,6 +46,11 @@ impl Levels {
         self.tenant + more <= most_for_one(self.limit) && !self.is_tight(more)
     }
 
+    /// Whether the rest of the group, beside a share that holds so much, has little more than the usual largest message.
+    pub fn fits_beside(self, other: usize, more: usize) -> bool {
+        self.group.saturating_sub(other) + more <= self.limit / 16 * 5
+    }
+
     pub fn is_tight(self, more: usize) -> bool {
         self.total + more > self.limit / 4 * 3
     }

@@ -126,6 +126,13 @@ impl Permit {
                 let group = if heights[TOTAL] == Height::Within { heights[GROUP] } else { Height::Past };
                 heights = [Height::Past, Height::Within, group, Height::Within];
             }
+            // One tenant can take its group past the bound and keep the turn. The others then have room for a message.
+            _ if let Some(holder) = self.share.group.level.holder()
+                && !Arc::ptr_eq(&holder, &self.share)
+                && levels.fits_beside(holder.used(), more) =>
+            {
+                heights[GROUP] = Height::Within
+            }
             _ => {}
         }
         let above = self.share.all_levels().into_iter().zip(heights).skip(own_turn.map_or(0, |it| it + 1));

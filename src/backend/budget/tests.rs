@@ -74,6 +74,14 @@ fn a_tenant_that_fills_its_share_leaves_room_for_a_large_message_to_the_same_ups
 }
 
 #[test]
+fn nor_does_one_with_an_overdraft_and_a_stalled_message() {
+    let budget = Budget::new(LIMIT);
+    let hog = share(&budget, "a", "hog");
+    let _held = (Permit::of(hog.clone(), budget.overdraft_limit()), arrive(&hog, LARGEST));
+    assert_eq!(arrive(&share(&budget, "a", "good"), LARGEST).bytes(), LARGEST);
+}
+
+#[test]
 fn nor_does_one_that_fills_all_its_shares_with_the_longest_lines() {
     for size in [MIB, LARGEST, LARGEST / 5 * 7 + MIB] {
         for first in 0..4 {
