@@ -97,7 +97,7 @@ impl Merge {
     }
 
     /// Roughly the bytes that it keeps for a return.
-    #[cold]
+    #[inline(always)]
     pub fn held(&self) -> usize {
         match &self.on_return {
             OnReturn::Nothing | OnReturn::AsIs => 0,

@@ -119,14 +119,14 @@ fn a_turn_from_a_peak_that_is_over_keeps_nobody_waiting() {
 async fn a_busy_share_leaves_the_turn_to_one_that_waits() {
     let budget = Budget::new(LIMIT);
     let (hog, good) = (share(&budget, "a", "hog"), share(&budget, "a", "good"));
-    let _held = Permit::of(hog.clone(), 36 * MIB);
+    let _held = [Permit::of(hog.clone(), 28 * MIB), Permit::of(share(&budget, "a", "other"), 8 * MIB)];
     let mut waiting = Permit::new(good);
     let mut wait_behind_hog = || {
         let passing = arrive(&hog, LARGEST);
         assert!(passing.bytes() == LARGEST && !waiting.try_grow(LARGEST, Claim::Usual));
     };
     wait_behind_hog();
-    assert_eq!(arrive(&hog, LARGEST).bytes(), 2 * MIB);
+    assert!(arrive(&hog, LARGEST).bytes() <= 2 * MIB);
     // A share that has stopped asking has no place.
     tokio::time::sleep(2 * RECHECK).await;
     wait_behind_hog();

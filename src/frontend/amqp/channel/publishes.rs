@@ -199,7 +199,7 @@ impl PublishReader {
         let sink = match plan {
             Plan::Stream { address, header, watch } => {
                 if merge.holds_budget() {
-                    hold_for_return(&merge, home, ledger);
+                    hold_for_return(merge.held(), home, ledger);
                 }
                 home.broker.begin_publish(address, header, watch, out).track(|| ledger.open(merge));
                 Sink::Broker
@@ -240,7 +240,7 @@ impl PublishReader {
             None => {}
             Some(message) if !copies.is_empty() => {
                 merge.keep_for_return(message);
-                hold_for_return(&merge, home, ledger);
+                hold_for_return(merge.held(), home, ledger);
             }
             Some(message) if home.broker.mode() == Mode::Transaction => {
                 ledger.queue_return_at_commit(message)
@@ -330,9 +330,9 @@ impl PublishReader {
 
 /// What is kept for a return is freed by a confirm, a fence or the end of a transaction.
 #[inline(never)]
-fn hold_for_return(merge: &Merge, home: &mut HomeChannel, ledger: &mut Ledger) {
+fn hold_for_return(bytes: usize, home: &mut HomeChannel, ledger: &mut Ledger) {
     match home.broker.mode() {
-        Mode::Transaction => ledger.held_until_commit += merge.held(),
+        Mode::Transaction => ledger.held_until_commit += bytes,
         _ => home.request_fence(),
     }
 }
