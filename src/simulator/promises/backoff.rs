@@ -4,7 +4,8 @@ use crate::simulator::clock::{Millis, NEVER};
 use crate::simulator::history::{Connection, DialFailure, FailedDial, History};
 use crate::simulator::rules::Change;
 
-const MOST_TRIES_A_SECOND: usize = 6;
+/// The first six of a backoff, and the probe's.
+const MOST_TRIES_A_SECOND: usize = 7;
 /// Tries that begin before keyway has heard of the first failure cannot be held back.
 const HEARING: Millis = 200;
 

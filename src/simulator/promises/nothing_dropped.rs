@@ -41,6 +41,8 @@ fn is_owed(history: &History, publish: &Publish) -> bool {
     let revoked_at = causes::revoked_at(history, channel.client);
     let last_moment = match &client.error {
         Some(error) if error.code == 320 => (error.sent_at + ANSWER_TIME).min(revoked_at.max(error.sent_at)),
+        // It is cut off when the close is due, although that cannot be written to it yet.
+        Some(error) if error.code == 403 && client.has_stopped_reading => error.sent_at.min(revoked_at),
         Some(error) => error.sent_at,
         None if client.has_close_ok => NEVER,
         // It may have been sent a close that it never heard.
