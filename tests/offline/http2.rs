@@ -35,6 +35,13 @@ fn send(keyway: &Keyway, window: u32, bytes: &[u8]) -> TcpStream {
     stream
 }
 
+/// With requests whose bodies never come.
+fn take_most_room(keyway: &Keyway, login: &str) -> [TcpStream; 2] {
+    let unfinished = [(); 2].map(|()| send(keyway, OPEN_WINDOW, &heads(200, Some(login), 0)));
+    eventually("they are held", || keyway.metric("keyway_buffered_bytes", "") as usize > 5 * MIB / 2);
+    unfinished
+}
+
 fn count_routed(replies: &[String]) -> usize {
     replies.iter().filter(|reply| reply.contains(r#""routed":true"#)).count()
 }
@@ -57,8 +64,7 @@ fn a_thousand_requests_at_once_are_all_published() {
 fn past_its_share_a_request_gets_503_and_those_before_it_still_get_their_bodies() {
     let broker = Scripted::start(131_072, |received| received.ack());
     let keyway = Keyway::start(&rules_before(&broker, SMALL_BUDGET));
-    let _unfinished = [(); 2].map(|()| send(&keyway, OPEN_WINDOW, &heads(200, Some(FAR), 0)));
-    eventually("they are held", || keyway.metric("keyway_buffered_bytes", "") as usize > 5 * MIB / 2);
+    let _unfinished = take_most_room(&keyway, FAR);
 
     let replies = replies(&mut send(&keyway, OPEN_WINDOW, &publishes(200, FAR)), 200);
     let refused = replies.iter().filter(|reply| reply.contains("open requests exceed")).count();
@@ -153,8 +159,7 @@ fn uploads_in_modest_frames_all_finish_although_most_must_wait() {
 fn past_its_share_a_request_first_waits_for_others_to_end() {
     let broker = Scripted::start(131_072, |received| received.ack());
     let keyway = Keyway::start(&rules_before(&broker, SMALL_BUDGET));
-    let unfinished = [(); 2].map(|()| send(&keyway, OPEN_WINDOW, &heads(200, Some(NEAR), 0)));
-    eventually("they are held", || keyway.metric("keyway_buffered_bytes", "") as usize > 5 * MIB / 2);
+    let unfinished = take_most_room(&keyway, NEAR);
     let head = |id| frame(HEADERS, END_HEADERS, id, &http2::post(PATH, Some(FAR)));
     let requests = streams(250).flat_map(|id| [head(id), frame(DATA, END_STREAM, id, b"x")].concat());
     let mut caller = send(&keyway, OPEN_WINDOW, &Vec::from_iter(requests));

@@ -62,7 +62,7 @@ fn idle_clients_do_not_keep_the_series_of_a_removed_upstream() {
 
 #[test]
 fn idle_http_connections_do_not_keep_old_rules() {
-    assert_keeps_no_old_rules(idle_http);
+    assert_keeps_no_old_rules("protocol=http", |keyway| [idle_http(keyway)]);
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn nor_do_unfinished_requests() {
         stream.read_exact(&mut [0; 12]).unwrap();
         stream
     };
-    assert_keeps_no_old_rules(|keyway| {
+    assert_keeps_no_old_rules("protocol=http", |keyway| {
         [("/v1/publish/events/k", ""), ("/v1/batch", ""), ("/v1/batch", "{}\n{")]
             .map(|(path, start)| unfinished(keyway, path, start))
     });
@@ -84,16 +84,16 @@ fn nor_do_unfinished_requests() {
 #[test]
 fn nor_do_unfinished_amqp_messages() {
     let frames = encode(&message("events", "k", "body").frames(1, 131_072));
-    assert_keeps_no_old_rules(|keyway| {
+    assert_keeps_no_old_rules("protocol=amqp", |keyway| {
         let (mut client, before) = (keyway.client(FAR), keyway.metric("keyway_publishes_total", ""));
         client.write(&frames[..frames.len() - 2]);
         eventually("it is admitted", || keyway.metric("keyway_publishes_total", "") > before);
-        client
+        [client]
     });
 }
 
 /// `connect` is called before each of many reloads, and its connections must last through them all.
-fn assert_keeps_no_old_rules<T>(connect: impl Fn(&Keyway) -> T) {
+fn assert_keeps_no_old_rules<T, const N: usize>(protocol: &str, connect: impl Fn(&Keyway) -> [T; N]) {
     const SIZE: usize = 2 * MIB;
     const RELOADS: usize = 30;
     let broker = Scripted::start(131_072, |received| received.ack());
@@ -114,7 +114,7 @@ fn assert_keeps_no_old_rules<T>(connect: impl Fn(&Keyway) -> T) {
     let baseline = keyway.resident_bytes();
     let _idle: Vec<_> = (0..RELOADS).map(leave_one_behind).collect();
     eventually("the old rules are freed", || keyway.resident_bytes() < baseline + RELOADS * SIZE / 3);
-    assert!(keyway.metric("keyway_connections", "") >= 3 + RELOADS as u64);
+    assert_eq!(keyway.metric("keyway_connections", protocol), (N * (3 + RELOADS)) as u64);
 }
 
 #[test]

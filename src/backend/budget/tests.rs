@@ -182,12 +182,14 @@ fn a_share_outlives_its_connections_while_their_messages_wait() {
 
 #[test]
 fn a_message_that_is_larger_than_the_budget_passes_alone() {
-    let budget = Budget::new(1000);
-    budget.learn_of_sick_upstreams(|_| true);
-    let first = arrive(&share(&budget, "a", "acme"), LARGEST);
-    assert_eq!((first.bytes(), arrive(&share(&budget, "a", "acme"), LARGEST).bytes()), (LARGEST, 0));
-    drop(first);
-    assert_eq!(arrive(&share(&budget, "a", "acme"), LARGEST).bytes(), LARGEST);
+    for is_sick in [false, true] {
+        let budget = Budget::new(1000);
+        budget.learn_of_sick_upstreams(move |_| is_sick);
+        let first = arrive(&share(&budget, "a", "acme"), LARGEST);
+        assert_eq!((first.bytes(), arrive(&share(&budget, "a", "acme"), LARGEST).bytes()), (LARGEST, 0));
+        drop(first);
+        assert_eq!(arrive(&share(&budget, "a", "acme"), LARGEST).bytes(), LARGEST);
+    }
 }
 
 proptest! {

@@ -1,6 +1,6 @@
 //! Bad neighbours that speak HTTP.
 
-use std::io::{self};
+use std::io;
 use std::net::TcpStream;
 use std::sync::LazyLock;
 use std::time::Duration;
